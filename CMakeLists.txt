@@ -1,0 +1,44 @@
+# Builds the native CPU kernel. Where it cannot be built the install still succeeds,
+# and jaxquant runs its portable path.
+cmake_minimum_required(VERSION 3.20)
+project(jaxquant LANGUAGES NONE)
+
+macro(skip_kernel reason)
+  message(WARNING "Not building jaxquant's native kernel: ${reason}")
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  skip_kernel("no working C++ compiler was found.")
+endif()
+enable_language(CXX)
+if(MSVC OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  skip_kernel("it needs GCC or Clang on x86-64.")
+endif()
+
+set(avx2_flags -mavx2 -mfma)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mavx512vnni compiler_knows_vnni)
+if(NOT compiler_knows_vnni)
+  skip_kernel("the compiler is too old.")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+set(src jaxquant/_ops/kernel)
+add_library(kernel MODULE ${src}/handler.cc ${src}/avx2.cc ${src}/avx512_vnni.cc)
+set_source_files_properties(${src}/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+set_source_files_properties(${src}/avx512_vnni.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+target_include_directories(kernel SYSTEM PRIVATE "${jaxlib_dir}/include")
+target_compile_features(kernel PRIVATE cxx_std_17)
+target_compile_options(kernel PRIVATE -O3 -ffp-contract=fast)
+set_target_properties(kernel PROPERTIES OUTPUT_NAME libjaxquant PREFIX "" SUFFIX ".so"
+                      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+install(TARGETS kernel LIBRARY DESTINATION jaxquant/_ops)

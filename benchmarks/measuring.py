@@ -1,0 +1,48 @@
+"""How the benchmarks take times and name the machine."""
+
+import contextlib
+import os
+import pathlib
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+
+import jaxquant as jq
+
+
+def machine() -> str:
+    cpu, info = platform.processor() or platform.machine(), pathlib.Path("/proc/cpuinfo")
+    if info.exists():
+        fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", info.read_text(), re.M))
+        if len(fields) == 3:
+            cpu = "{model name} (family {cpu family}, model {model})".format_map(fields)
+    return (
+        f"{cpu}, {os.cpu_count()} cores; JAX {jax.__version__} on {jax.devices()[0].device_kind}; "
+        f"CPU kernel {jq.cpu_kernel()}"
+    )
+
+
+@contextlib.contextmanager
+def portable_path() -> Iterator[None]:
+    """Whatever is compiled inside this uses no native kernel."""
+    jax.clear_caches()
+    with mock.patch.dict(os.environ, JAXQUANT_CPU_KERNEL="portable"):
+        yield
+    jax.clear_caches()
+
+
+def median_seconds(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Times the runs in turns, so that a busy spell hits them all. The first round warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}

@@ -1,0 +1,1 @@
+"""Schemes, QArray, and the conversions to and from it."""

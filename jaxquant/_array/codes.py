@@ -1,0 +1,116 @@
+"""The arithmetic between floats and codes, on plain arrays and without derivatives."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._array import blocks
+from jaxquant._array.scheme import Scheme, code_range, reduced_axes, scale_shape
+
+_FLOAT32 = jnp.finfo(jnp.float32)
+
+
+def working_dtype(dtype: Any) -> Any:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
+    """True division, with the same bits eagerly and under `jit` and `vmap`.
+
+    XLA turns division by a constant or a broadcast into a product, which moves codes at ties. It
+    leaves alone a divisor that depends on the dividend, and NaN / NaN is NaN anyway.
+    """
+    return x / jnp.where(jnp.isnan(x), x, divisor)
+
+
+def range_parameters(
+    low: jax.Array, high: jax.Array, scheme: Scheme
+) -> tuple[jax.Array, jax.Array | None]:
+    """The scale and zero point whose codes cover `low` to `high`, and zero."""
+    first, last = code_range(scheme)
+    low = jnp.clip(low, -_FLOAT32.max, 0).astype(jnp.float32)
+    high = jnp.clip(high, 0, _FLOAT32.max).astype(jnp.float32)
+    span, steps = (jnp.maximum(-low, high), last) if scheme.symmetric else (high - low, last - first)
+    # XLA flushes a subnormal scale to zero, so a tiny span is given fewer steps.
+    scale = divide(span, jnp.clip(jnp.floor(span * (1 / _FLOAT32.tiny)), 1, steps))
+    scale = jnp.where(jnp.isinf(span), divide(high / 2 - low / 2, steps / 2), scale)
+    scale = jnp.where(span == 0, 1, jnp.maximum(scale, _FLOAT32.tiny))
+    if scheme.symmetric:
+        return scale, None
+    zero_point = jnp.clip(first - jnp.round(divide(low, scale)), first, last)
+    return scale, jnp.nan_to_num(zero_point).astype(scheme.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def calibrate(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array | None]:
+    """The scale and zero point for `x`. A block that holds a NaN gets a NaN scale."""
+    shape, axes = scale_shape(scheme, x.shape), reduced_axes(scheme, x.shape)
+    x = x.astype(working_dtype(x.dtype))
+    if scheme.group_size is not None:
+        x, axes = blocks.split_groups(x, axes[0], scheme.group_size, jnp.inf), (axes[0] + 1,)
+    low, high = scheme.calibration(jnp.where(jnp.isfinite(x), x, jnp.nan), axes)
+    scale, zero_point = range_parameters(low.reshape(shape), high.reshape(shape), scheme)
+    return jnp.where(jnp.isnan(x).any(axes).reshape(shape), jnp.nan, scale), zero_point
+
+
+def _round(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, key: Any, scheme: Scheme
+) -> tuple[jax.Array, jax.Array, jax.Array | int]:
+    """x in steps, its code before clipping, and zero's code."""
+    dtype = working_dtype(x.dtype)
+    spread = lambda param: blocks.expand(param, x.shape, scheme.group_size).astype(dtype)
+    steps = divide(x.astype(dtype), spread(scale))
+    if key is None:
+        rounded = jnp.round(steps)
+    else:
+        # floor(steps + noise) would round the sum, and could move a value that is on the grid.
+        below = jnp.floor(steps)
+        rounded = below + (jax.random.uniform(key, x.shape, dtype) < steps - below).astype(dtype)
+    # Round before adding the zero point: an odd one would move which way a tie falls.
+    zero = 0 if zero_point is None else spread(zero_point)
+    return steps, rounded + zero, zero
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def encode(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, key: Any, scheme: Scheme
+) -> jax.Array:
+    _, codes, zero = _round(x, scale, zero_point, key, scheme)
+    codes = jnp.where(jnp.isnan(codes), zero, jnp.clip(codes, *code_range(scheme)))
+    return codes.astype(scheme.dtype)
+
+
+def slopes(
+    x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, key: Any, scheme: Scheme
+) -> tuple[jax.Array, jax.Array]:
+    """The straight-through derivatives of a round trip, in x and (as in LSQ) in the scale."""
+    steps, codes, zero = _round(x, scale, zero_point, key, scheme)
+    clipped = jnp.clip(codes, *code_range(scheme))
+    inside = clipped == codes
+    return inside, clipped - zero - jnp.where(inside, steps, 0)
+
+
+def centred(
+    values: jax.Array, zero_point: jax.Array | None, group_size: int | None, dtype: Any
+) -> jax.Array:
+    """Codes less their zero point, as floats."""
+    if zero_point is None:
+        return values.astype(dtype)
+    return values.astype(dtype) - blocks.expand(zero_point, values.shape, group_size).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("group_size", "dtype"))
+def decode(
+    values: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array | None,
+    group_size: int | None,
+    dtype: Any,
+) -> jax.Array:
+    working = working_dtype(dtype)
+    scale = blocks.expand(scale, values.shape, group_size).astype(working)
+    largest = float(jnp.finfo(dtype).max)
+    x = centred(values, zero_point, group_size, working) * scale
+    return jnp.clip(x, -largest, largest).astype(dtype)

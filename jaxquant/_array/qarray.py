@@ -1,0 +1,282 @@
+"""QArray: codes and scales that stand for a float array."""
+
+import dataclasses
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._array import blocks, checks, taps
+from jaxquant._array.scheme import Scheme
+
+
+@dataclasses.dataclass(frozen=True)
+class Meta:
+    """The static part of a QArray."""
+
+    # Two spellings of one reduce_axis must not make two tree structures, so `format` is compared
+    # in its place; the shapes of the leaves say the rest.
+    scheme: Scheme = dataclasses.field(compare=False)
+    dtype: np.dtype
+    # Whether the tap is a leaf. JAX prints this name when it compares two structures.
+    requires_grad: bool = False
+    # Set by quantize_params: that this is a model's weight, and how its input is quantized.
+    is_weight: bool = False
+    activation: Scheme | None = None
+    format: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        fields = vars(self.scheme).items()
+        object.__setattr__(self, "format", tuple(v for k, v in fields if k != "reduce_axis"))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """Traced codes equal `codes.transpose(axes)`; a dot reads these and spares the copy."""
+
+    codes: jax.Array
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray:
+    """Low-precision codes that behave as the float array `(values - zero_point) * scale`.
+
+    Make one with `quantize` or `QArray.from_codes`. Indexing, reshaping, transposing and casting
+    between floats keep it quantized where the scales can follow; `@` multiplies on the codes; any
+    other operation dequantizes it.
+
+    Attributes:
+        values: The codes.
+        scale: One float32 scale for each block of elements, with the rank of `values`.
+        zero_point: The code of zero, shaped like `scale`. None when the scheme is symmetric.
+    """
+
+    values: jax.Array
+    scale: jax.Array
+    zero_point: jax.Array | None
+    _meta: Meta
+    # See taps.py. Unless requires_grad is set the tap is not a leaf, and flattening gives
+    # _tripwire in place of the scale, so that losing the tap cannot go unnoticed.
+    _tap: Any = None
+    _tripwire: jax.Array | None = None
+    _transposed: Transposed | None = None
+
+    # Makes NumPy's operators defer to ours.
+    __array_priority__ = 100
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Any,
+        scheme: Scheme,
+        *,
+        scale: Any,
+        zero_point: Any = None,
+        dtype: Any = jnp.float32,
+    ) -> "QArray":
+        """Wraps codes that were quantized elsewhere, changing none of them.
+
+        Any code of the scheme's dtype and any finite scale is accepted, zero and negative ones
+        too. `dtype` is that of the float array that the codes stand for.
+        """
+        values = checks.checked_codes("codes", codes, checks.checked_scheme(scheme))
+        parameters = checks.checked_parameters(
+            scheme, values.shape, scale, zero_point, positive=False
+        )
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if not checks.is_float(dtype):
+            raise TypeError(
+                f"dtype is {dtype}, but it names the float type that the codes stand for. "
+                f"Use one of {', '.join(checks.FLOATS)}; the scheme gives the type of the codes."
+            )
+        return cls(values, *parameters, Meta(scheme, dtype))
+
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme, with `reduce_axis` following any change of shape."""
+        if not self._holds_arrays():
+            return self._meta.scheme
+        return blocks.describe(self._meta.scheme, self.scale.shape, self.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the float array that this stands for."""
+        return self._meta.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that are really stored."""
+        stored = [leaf for leaf in jax.tree.leaves(self) if not taps.is_blank(leaf)]
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in stored)
+
+    @property
+    def device(self) -> Any:
+        return self.values.device
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return self.values.sharding
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `jq.grad` gives this a gradient, and gradients follow it across `jit`."""
+        return self._meta.requires_grad
+
+    def with_grad(self, requires_grad: bool = True) -> "QArray":
+        """The same codes, trainable or frozen. No gradient passes through a frozen result."""
+        if not requires_grad:
+            scale = lax.stop_gradient(self.scale) if taps.is_traced(self.scale) else self.scale
+            return rebuild(self, scale=scale, tap=None, requires_grad=False)
+        if not taps.is_traced(self, self._tap):
+            return rebuild(self, tap=taps.blank(self.shape, self.dtype), requires_grad=True)
+        if self._tap is not None:
+            return rebuild(self, requires_grad=True)
+        # The tap is batched as the codes are, and hands its cotangent on to the scale.
+        x = self.dequantize()
+        return rebuild(self, tap=x - lax.stop_gradient(x), requires_grad=True)
+
+    def int_repr(self) -> jax.Array:
+        """The codes, in `self.shape`."""
+        return self.values
+
+    def dequantize(self) -> jax.Array:
+        """The float array that this stands for."""
+        leaves = self.values, self.scale, self.zero_point, self._tap
+        if taps.is_blank(self._tap) and not taps.is_traced(leaves):
+            leaves = (*leaves[:3], None)
+        return taps.dequantize(group_size(self), self.dtype, *leaves)
+
+    def devices(self) -> set[Any]:
+        return self.values.devices()
+
+    def block_until_ready(self) -> "QArray":
+        return jax.block_until_ready(self)
+
+    def __jax_array__(self) -> jax.Array:
+        if self._meta.is_weight:
+            warnings.warn(
+                f"A quantized weight of shape {self.shape} is being converted to float, which is "
+                "slower than not quantizing it. Call jq.lift(fn)(qparams, ...) in place of "
+                "fn(qparams, ...), with the weights as arguments; or call .dequantize() if this "
+                "is intended.",
+                stacklevel=2,
+            )
+        return self.dequantize()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A QArray cannot be viewed as floats without a copy. Drop copy=False.")
+        return np.array(self.dequantize(), dtype=dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling or copying a blank tap would fill it in.
+        blank = taps.is_blank(self._tap)
+        leaves = [leaf for _, leaf in _flatten(self)[0]]
+        return _restore, (self._meta, (*leaves[:3], None) if blank else leaves, blank)
+
+    def _holds_arrays(self) -> bool:
+        """JAX also builds QArrays around axes, shardings and placeholders."""
+        shapes = [getattr(leaf, "shape", None) for leaf in (self.values, self.scale)]
+        return all(isinstance(shape, tuple) for shape in shapes)
+
+    def __repr__(self) -> str:
+        if not self._holds_arrays():
+            return f"QArray(values={self.values!r}, scale={self.scale!r}, {self.scheme})"
+        parts = [f"{self.dtype}[{','.join(map(str, self.shape))}]", repr(self.scheme)]
+        if self._meta.activation is not None:
+            parts.append(f"activation={self._meta.activation}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
+        readable = isinstance(self.values, jax.Array | np.ndarray) and not taps.is_traced(self)
+        if readable and self.size <= 16:
+            parts.append(f"codes={self.values.tolist()}")
+        return f"QArray({', '.join(parts)})"
+
+    if TYPE_CHECKING:  # _operators.py attaches these.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        def __len__(self) -> int: ...
+        def __neg__(self) -> jax.Array: ...
+        def __add__(self, other: Any) -> jax.Array: ...
+
+        __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __add__
+
+
+Operand = QArray | jax.Array
+
+
+def is_qarray(x: Any) -> bool:
+    return isinstance(x, QArray)
+
+
+def group_size(q: QArray) -> int | None:
+    return q._meta.scheme.group_size
+
+
+def rebuild(q: QArray, **changes: Any) -> QArray:
+    """`q` with other arrays (values, scale, zero_point, tap), `transposed` or fields of Meta."""
+    transposed = changes.pop("transposed", None if "values" in changes else q._transposed)
+    values, scale, zero_point = (changes.pop(name, getattr(q, name)) for name in _LEAVES[:3])
+    tap = changes.pop("tap", q._tap)
+    meta = dataclasses.replace(q._meta, **changes)
+    tripwire = None if tap is None or meta.requires_grad else taps.tripwire(scale, tap)
+    return QArray(values, scale, zero_point, meta, tap, tripwire, transposed)
+
+
+def carrying_taps(tree: Any) -> Any:
+    """`tree` with every tap made a leaf, so that it can cross a transformation."""
+    carry = lambda x: x.with_grad(True) if is_qarray(x) and x._tripwire is not None else x
+    return jax.tree.map(carry, tree, is_leaf=is_qarray)
+
+
+def dequantize(tree: Any) -> Any:
+    """Replaces a QArray, or every QArray in a pytree, by its float array."""
+    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
+
+
+_LEAVES = ("values", "scale", "zero_point", "_tap")
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, _LEAVES))
+
+
+def _children(q: QArray) -> tuple[tuple[Any, ...], Meta]:
+    if q._tripwire is not None:
+        return (q.values, q._tripwire, q.zero_point, None), q._meta
+    return (q.values, q.scale, q.zero_point, q._tap), q._meta
+
+
+def _flatten(q: QArray) -> tuple[list[tuple[Any, Any]], Meta]:
+    return list(zip(_KEYS, _children(q)[0], strict=True)), q._meta
+
+
+def _unflatten(meta: Meta, leaves: Any) -> QArray:
+    values, scale, zero_point, tap = leaves
+    return QArray(values, scale, zero_point, meta, tap)
+
+
+def _restore(meta: Meta, leaves: Any, blank_tap: bool) -> QArray:
+    q = _unflatten(meta, leaves)
+    return rebuild(q, tap=taps.blank(q.shape, q.dtype)) if blank_tap else q
+
+
+jax.tree_util.register_pytree_with_keys(QArray, _flatten, _unflatten, _children)

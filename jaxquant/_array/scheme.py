@@ -1,0 +1,144 @@
+"""Scheme: the description of a quantized format."""
+
+import dataclasses
+import operator
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxquant._array.calibration import MinMax
+
+CONTRACTING = "contracting"
+CODE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Scheme:
+    """How an array is quantized: `code = clip(round(x / scale) + zero_point)`.
+
+    Args:
+        dtype: The type of the codes, "int8" or "uint8", or the matching `jnp` dtype.
+        symmetric: Whether the range is centred on zero. If not, each scale has a zero point.
+        reduce_axis: The axes that share one scale, as `axis` in `jnp.max`. None is one scale for
+            the array; 0 on an (in, out) matrix is one per output channel. In a `Rule`,
+            "contracting" stands for the axes that the model sums over.
+        group_size: Cuts the one reduced axis into groups of this length, each with its own
+            scale. The last may be short.
+        calibration: Chooses the range when no scale is given.
+        scale_dtype: The type that scales are stored in, which is "float32".
+    """
+
+    dtype: Any = "int8"
+    _: dataclasses.KW_ONLY
+    symmetric: bool = True
+    reduce_axis: int | tuple[int, ...] | Literal["contracting"] | None = None
+    group_size: int | None = None
+    calibration: MinMax = dataclasses.field(default_factory=MinMax)
+    scale_dtype: Any = "float32"
+
+    def __post_init__(self) -> None:
+        normalize = lambda name, value: object.__setattr__(self, name, value)
+        normalize("dtype", _dtype_name("dtype", self.dtype, tuple(CODE_RANGES)))
+        normalize("scale_dtype", _dtype_name("scale_dtype", self.scale_dtype, ("float32",)))
+        normalize("reduce_axis", _checked_axis(self.reduce_axis))
+        if not isinstance(self.symmetric, bool):
+            raise TypeError(f"symmetric must be True or False, not {self.symmetric!r}.")
+        if self.symmetric and CODE_RANGES[self.dtype][0] == 0:
+            raise ValueError(
+                f"{self.dtype} has no negative codes, so it cannot be symmetric. "
+                "Pass symmetric=False, or use a signed dtype."
+            )
+        if not isinstance(self.calibration, MinMax):
+            raise TypeError(
+                f"calibration must be a calibrator such as jq.MinMax(), not {self.calibration!r}."
+            )
+        if self.group_size is None:
+            return
+        if not is_integer(self.group_size) or self.group_size < 1:
+            raise ValueError(
+                f"group_size must be a positive integer or None, not {self.group_size!r}."
+            )
+        normalize("group_size", int(self.group_size))
+        axis = self.reduce_axis
+        if axis is None or (isinstance(axis, tuple) and len(axis) != 1):
+            raise ValueError(
+                f"group_size={self.group_size} cuts one axis into groups, but reduce_axis is "
+                f"{axis}. Name that axis, as in reduce_axis=0."
+            )
+
+    def __repr__(self) -> str:
+        default = Scheme()
+        options = [
+            f", {field.name}={getattr(self, field.name)!r}"
+            for field in dataclasses.fields(self)[1:]
+            if getattr(self, field.name) != getattr(default, field.name)
+        ]
+        return f"Scheme({self.dtype!r}{''.join(options)})"
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _dtype_name(argument: str, dtype: Any, supported: tuple[str, ...]) -> str:
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name is None or name not in supported:
+        raise ValueError(
+            f"{argument}={dtype!r} is not supported. Use {' or '.join(map(repr, supported))}."
+        )
+    return name
+
+
+def _checked_axis(axis: Any) -> Any:
+    if axis is None or (isinstance(axis, str) and axis == CONTRACTING):
+        return axis
+    if is_integer(axis):
+        return operator.index(axis)
+    if isinstance(axis, tuple | list) and all(map(is_integer, axis)):
+        return tuple(map(operator.index, axis))
+    raise TypeError(
+        f"reduce_axis must be an integer, a tuple of integers, None or {CONTRACTING!r}, "
+        f"not {axis!r}."
+    )
+
+
+def code_range(scheme: Scheme) -> tuple[int, int]:
+    """The lowest and highest code that quantizing produces."""
+    low, high = CODE_RANGES[scheme.dtype]
+    return (-high if scheme.symmetric else low), high
+
+
+def reduced_axes(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of an array of this shape that share a scale, non-negative and sorted."""
+    axis, ndim = scheme.reduce_axis, len(shape)
+    if axis is None:
+        return tuple(range(ndim))
+    if isinstance(axis, str):
+        raise ValueError(
+            f"reduce_axis={axis!r} has a meaning only in a Rule, where the model shows which axis "
+            "is contracted. Give the axis by number, as in reduce_axis=0."
+        )
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    if any(not -ndim <= a < ndim for a in axes):
+        fix = f"Use axes from {-ndim} to {ndim - 1}, or None" if ndim else "Use None"
+        raise ValueError(
+            f"reduce_axis={axis} is out of range for an array of shape {shape}. "
+            f"{fix} for one scale in all."
+        )
+    unique = sorted({a % ndim for a in axes})
+    if len(unique) < len(axes):
+        raise ValueError(
+            f"reduce_axis={axis} names an axis of shape {shape} twice. Name each axis once."
+        )
+    return tuple(unique)
+
+
+def scale_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    axes, group = reduced_axes(scheme, shape), scheme.group_size
+    return tuple(
+        size if axis not in axes else 1 if group is None else -(-size // group)
+        for axis, size in enumerate(shape)
+    )

@@ -1,0 +1,73 @@
+"""Everything that depends on the version of JAX, or on how it lays out a jaxpr."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+# Primitives that run one jaxpr on all their operands.
+CALLS = ("jit", "closed_call", "call", "eval_jaxpr")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. JAX 0.10 wraps the two in a ClosedJaxpr; later ones do not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def called_jaxpr(eqn: JaxprEqn) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(consts)), len(list(carry))
+
+
+def forwarded(jaxpr: Any) -> list[int | None]:
+    """For each output of a jaxpr, the input that it is, if it is one unchanged."""
+    jaxpr, _ = opened(jaxpr)
+    inputs = {id(var): index for index, var in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in CALLS and any(id(var) in inputs for var in eqn.invars):
+            for var, index in zip(eqn.outvars, forwarded(called_jaxpr(eqn)), strict=True):
+                if index is not None and id(eqn.invars[index]) in inputs:
+                    inputs[id(var)] = inputs[id(eqn.invars[index])]
+    return [inputs.get(id(var)) for var in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Runs an equation as it was traced."""
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def in_context(eqn: JaxprEqn, run: Callable[[], list[Any]]) -> list[Any]:
+    """Calls `run` with the equation's source location, name scope and mesh."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        return run()
+
+
+def location(eqn: JaxprEqn) -> str:
+    return source_info_util.summarize(eqn.source_info)
+
+
+def abstract_like(array: Any, dtype: Any) -> Any:
+    """The type of `array`, sharding included, with another dtype."""
+    return jax.typeof(array).update(dtype=dtype, weak_type=False)
+
+
+def is_explicitly_sharded(aval: Any) -> bool:
+    sharding = getattr(aval, "sharding", None)
+    return sharding is not None and any(axis is not None for axis in sharding.spec)
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The mesh axes that an array varies over inside `shard_map`."""
+    return jax.typeof(array).manual_axis_type.varying

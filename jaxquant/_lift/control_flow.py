@@ -1,0 +1,193 @@
+"""Rules for the primitives that hold jaxprs: each is rebuilt around the interpreter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxquant._array import blocks
+from jaxquant._array.qarray import carrying_taps, dequantize
+from jaxquant._lift import compat
+from jaxquant._lift.values import Named, unnamed
+from jaxquant._ops import layout, placement
+from jaxquant._ops.derivative import with_derivative
+
+if TYPE_CHECKING:
+    from jaxquant._lift.interpreter import Interpreter
+
+Values = list[Any]
+
+
+def _call(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    args = _constrained(args, eqn.params.get("in_shardings"))
+    outs = interpreter.run_compiled(compat.called_jaxpr(eqn), args)
+    return _constrained(outs, eqn.params.get("out_shardings"))
+
+
+def _constrained(values: Values, shardings: Sequence[Any] | None) -> Values:
+    def constrain(x: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, jax.sharding.Sharding):
+            return x
+        if isinstance(x, Named):
+            return Named(placement.place(x.q, sharding, lax.with_sharding_constraint), x.name)
+        return lax.with_sharding_constraint(x, sharding)
+
+    return list(map(constrain, values, shardings)) if shardings else values
+
+
+def _checkpoint(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    body = lambda args: carrying_taps(interpreter.run(eqn.params["jaxpr"], args))
+    options = {"policy": eqn.params["policy"], "prevent_cse": bool(np.any(eqn.params["prevent_cse"]))}
+    floats, merge = _set_aside(args, [isinstance(arg, Named) for arg in args])
+    return jax.checkpoint(lambda floats: body(merge(floats)), **options)(floats)
+
+
+def _set_aside(values: Values, aside: Sequence[bool]) -> tuple[Values, Callable[[Values], Values]]:
+    """`values` with None for those set aside, and a function that puts them back.
+
+    QArrays are closed over wherever they can be: flattening one would lose its transposition.
+    """
+    merge = lambda rest: [v if a else r for v, r, a in zip(values, rest, aside, strict=True)]
+    return [None if a else v for v, a in zip(values, aside, strict=True)], merge
+
+
+class _Carry:
+    """A loop's carry. QArrays that the body leaves alone stay outside it; the rest is float."""
+
+    def __init__(
+        self, interpreter: Interpreter, eqn: JaxprEqn, body: Any, first: int, init: Values
+    ) -> None:
+        sources = compat.forwarded(body)
+        self._fixed = [isinstance(x, Named) and sources[i] == first + i for i, x in enumerate(init)]
+        self._float = lambda x: interpreter.dequantized(x, eqn, "the loop changes it")
+        self.full = _set_aside(init, self._fixed)[1]
+        self.init = self.moving(init)
+
+    def moving(self, values: Values) -> Values:
+        return [self._float(x) for x in _set_aside(values, self._fixed)[0]]
+
+
+def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    first, count = compat.scan_counts(eqn)
+    jaxpr, consts = eqn.params["jaxpr"], args[:first]
+    carry = _Carry(interpreter, eqn, jaxpr, first, args[first : first + count])
+    xs = [
+        Named(layout.spread(x.q, 0), x.name) if isinstance(x, Named) else x
+        for x in args[first + count :]
+    ]
+
+    def body(moving: Values, x: Values) -> tuple[Values, Values]:
+        outs = interpreter.run(jaxpr, [*consts, *carry.full(moving), *x])
+        return carry.moving(outs[:count]), carrying_taps(outs[count:])
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    last, ys = lax.scan(body, carry.init, carrying_taps(xs), **options)
+    return [*carry.full(last), *ys]
+
+
+def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    cond, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    middle = eqn.params["cond_nconsts"]
+    end = middle + eqn.params["body_nconsts"]
+    carry = _Carry(interpreter, eqn, body, end - middle, args[end:])
+    test = lambda moving: interpreter.run(cond, [*args[:middle], *carry.full(moving)])[0]
+    step = lambda moving: carry.moving(interpreter.run(body, args[middle:end] + carry.full(moving)))
+    shape = compat.opened(cond)[0].outvars[0].aval.shape
+    if not shape:
+        return carry.full(lax.while_loop(test, step, carry.init))
+
+    # vmap has batched the test: go on while any holds, and freeze the rest.
+    def step_some(moving: Values) -> Values:
+        go = test(moving)
+        spread = lambda x: lax.broadcast_in_dim(go, jnp.shape(x), tuple(range(len(shape))))
+        return jax.tree.map(lambda new, old: lax.select(spread(new), new, old), step(moving), moving)
+
+    return carry.full(lax.while_loop(lambda moving: test(moving).any(), step_some, carry.init))
+
+
+def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    def branch(jaxpr: Any) -> Values:
+        outs = interpreter.run(jaxpr, args[1:])
+        return [interpreter.dequantized(x, eqn, "a branch returns it") for x in outs]
+
+    branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
+    platforms = eqn.params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(args[0], branches)
+    pairs = zip(platforms, branches, strict=True)
+    return lax.platform_dependent(**{p: fn for names, fn in pairs for p in names or ["default"]})
+
+
+def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    """The value comes from quantized rules, and the derivative from the user's own, on floats."""
+
+    def call(*operands: Any) -> Values:
+        pairs = zip(operands, args, strict=True)
+        named = [Named(x, arg.name) if isinstance(arg, Named) else x for x, arg in pairs]
+        outs = interpreter.run(compat.called_jaxpr(eqn), named)
+        return [interpreter.dequantized(x, eqn, "a custom derivative returns it") for x in outs]
+
+    def tangent(_: Values, operands: Values, tangents: Values) -> Values:
+        floats, merge = _set_aside(dequantize(operands), [t is None for t in tangents])
+        return jax.jvp(lambda floats: compat.bind(eqn, merge(floats)), (floats,), (tangents,))[1]
+
+    return with_derivative(call, tangent, list(map(unnamed, args)))
+
+
+def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    def with_specs(x: Any, spec: Any) -> tuple[Any, Any]:
+        if not isinstance(x, Named):
+            return x, spec
+        q = x.q
+        axis = blocks.grouped_axis(q.scale.shape, q.shape)
+        cut = axis is not None and axis < len(spec) and spec[axis] is not None
+        if cut or compat.is_explicitly_sharded(jax.typeof(q.values)):
+            return interpreter.dequantized(x, eqn, "its scales cannot be sharded to match"), spec
+        small = placement.scale_spec(q, spec)
+        return x, jax.tree.map(lambda leaf: spec if leaf.shape == q.shape else small, x)
+
+    def body(*args: Any) -> tuple[Any, ...]:
+        outs = interpreter.run(eqn.params["jaxpr"], list(map(_varying_alike, args)))
+        return tuple(interpreter.dequantized(x, eqn, "shard_map returns it") for x in outs)
+
+    operands, specs = zip(*map(with_specs, carrying_taps(args), eqn.params["in_specs"]), strict=True)
+    mapped = jax.shard_map(
+        body,
+        mesh=eqn.params["mesh"],
+        in_specs=specs,
+        out_specs=eqn.params["out_specs"],
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )
+    return list(mapped(*operands))
+
+
+def _varying_alike(x: Any) -> Any:
+    """Marks a shared scale as varying over the mesh axes that its codes vary over."""
+    if not isinstance(x, Named):
+        return x
+    axes = compat.varying_axes(x.q.values)
+
+    def vary(leaf: Any) -> Any:
+        missing = tuple(axes - compat.varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(vary, x)
+
+
+RULES: dict[str, Callable[[Interpreter, JaxprEqn, Values], Values]] = {
+    **dict.fromkeys(compat.CALLS, _call),
+    **dict.fromkeys(compat.CUSTOM_CALLS, _custom_derivative),
+    "remat2": _checkpoint,
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+}

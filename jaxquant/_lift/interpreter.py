@@ -1,0 +1,117 @@
+"""Evaluates a jaxpr that was traced on floats, with QArrays for some of its variables."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxquant._array import taps
+from jaxquant._array.qarray import QArray, carrying_taps
+from jaxquant._lift import compat, control_flow, rules
+from jaxquant._lift.values import Named, unnamed
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One use of one QArray."""
+
+    name: str
+    primitive: str
+    quantized: bool
+    reason: str
+    location: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    strict: bool = False
+    # Whether a lookup gives a QArray, as indexing one does, and not floats.
+    quantized_lookups: bool = False
+    log: list[Use] | None = None
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        """Takes and returns arrays and Named QArrays."""
+        jaxpr, consts = compat.opened(jaxpr)
+        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+        read = lambda atom: atom.val if isinstance(atom, Literal) else env[atom]
+        last_use = {id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars}
+        last_use.update({id(atom): None for atom in jaxpr.outvars})
+        for eqn in jaxpr.eqns:
+            step = functools.partial(self._step, eqn, [read(atom) for atom in eqn.invars])
+            env.update(zip(eqn.outvars, compat.in_context(eqn, step), strict=True))
+            # Run eagerly, a model would otherwise keep every activation until it returns.
+            for atom in eqn.invars:
+                if last_use[id(atom)] is eqn and not isinstance(atom, Literal):
+                    env.pop(atom, None)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def run_compiled(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        """As `run` under `jit`. Traced codes are inlined, so that their transpositions fold away."""
+        codes = [arg.q.values for arg in args if isinstance(arg, Named)]
+        if self.log is not None or taps.is_traced(codes):
+            return self.run(jaxpr, args)
+        return _run_jitted(self, jaxpr, rules.registry_version(), carrying_taps(list(args)))
+
+    def dequantized(self, value: Any, eqn: JaxprEqn, reason: str) -> Any:
+        """`value` as a float array, which is reported, and refused in strict mode."""
+        if not isinstance(value, Named):
+            return value
+        if self.strict:
+            raise TypeError(
+                f"lift(strict=True) would have to dequantize {value.name!r} for "
+                f"{eqn.primitive.name} at {compat.location(eqn)}: {reason}. Keep that array "
+                "float, add a rule with jq.register_rule, or drop strict=True."
+            )
+        self._record(value, eqn, False, reason)
+        return value.q.dequantize()
+
+    def _record(self, value: Named, eqn: JaxprEqn, quantized: bool, reason: str) -> None:
+        if self.log is not None:
+            use = Use(value.name, eqn.primitive.name, quantized, reason, compat.location(eqn))
+            self.log.append(use)
+
+    def _step(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        named = [arg for arg in args if isinstance(arg, Named)]
+        if not named:
+            return compat.bind(eqn, args)
+        primitive, recurse = eqn.primitive, control_flow.RULES.get(eqn.primitive.name)
+        candidates = rules.rules_for(primitive)
+        if self.quantized_lookups and primitive.name == "gather":
+            candidates = [rules.gather_codes]
+        reason = "its rule cannot keep these scales or dtypes" if candidates else "it has no rule"
+        if candidates and any(
+            compat.is_explicitly_sharded(var.aval) for var in (*eqn.invars, *eqn.outvars)
+        ):
+            candidates, reason = [], "rules do not cover explicitly sharded arrays"
+        for rule in candidates:
+            out = rule(*map(unnamed, args), **eqn.params)
+            if out is not NotImplemented:
+                for arg in named:
+                    self._record(arg, eqn, True, "quantized rule")
+                name = "+".join(dict.fromkeys(arg.name for arg in named))
+                outs = _checked(eqn, rule, out if primitive.multiple_results else [out])
+                return [Named(x, name) if isinstance(x, QArray) else x for x in outs]
+        if recurse is not None:
+            return recurse(self, eqn, args)
+        return compat.bind(eqn, [self.dequantized(arg, eqn, reason) for arg in args])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_jitted(interpreter: Interpreter, jaxpr: Any, version: int, args: list[Any]) -> list[Any]:
+    return interpreter.run(jaxpr, args)
+
+
+def _checked(eqn: JaxprEqn, rule: Any, outs: Any) -> Any:
+    kind = lambda x: (getattr(x, "shape", None), getattr(x, "dtype", type(x).__name__))
+    got = list(map(kind, outs)) if isinstance(outs, list | tuple) else kind(outs)
+    expected = [kind(var.aval) for var in eqn.outvars]
+    if got != expected:
+        raise TypeError(
+            f"The rule {getattr(rule, '__name__', rule)} for {eqn.primitive.name} returned shapes "
+            f"and dtypes {got}, but the primitive gives {expected}. Return those, or "
+            "NotImplemented to dequantize."
+        )
+    return outs

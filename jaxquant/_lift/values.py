@@ -1,0 +1,30 @@
+"""What the interpreter holds in place of a float variable."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxquant._array.qarray import QArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """A QArray, and the path of the argument that it came from."""
+
+    q: QArray
+    name: str = dataclasses.field(metadata={"static": True})
+
+
+def unnamed(value: Any) -> Any:
+    return value.q if isinstance(value, Named) else value
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's keys joined by "/", less Linen's leading "params" and NNX's trailing "value"."""
+    if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    if len(path) > 1 and path[0] == jax.tree_util.DictKey("params"):
+        path = path[1:]
+    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -1,0 +1,103 @@
+"""Recipes: which weights are quantized, and how."""
+
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Sequence
+
+from jaxquant._array.scheme import CONTRACTING, Scheme
+
+_PER_CHANNEL = Scheme("int8", reduce_axis=CONTRACTING)
+# Each preset's weight and activation schemes.
+PRESETS: dict[str, tuple[Scheme, Scheme | None]] = {
+    "w8": (_PER_CHANNEL, None),
+    "w8a8": (_PER_CHANNEL, _PER_CHANNEL),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How to quantize the weights whose path matches a glob.
+
+    Args:
+        pattern: A glob for a leaf's keys joined by "/". `*` also crosses "/".
+        preset: "w8" or "w8a8". None, without schemes, keeps the weights float.
+        weight: The weights' scheme, in place of a preset.
+        activation: With `weight`, the scheme of what the weights are multiplied by.
+    """
+
+    pattern: str
+    preset: str | None = None
+    _: dataclasses.KW_ONLY
+    weight: Scheme | None = None
+    activation: Scheme | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise TypeError(f"pattern must be a glob such as '*/mlp/*', not {self.pattern!r}.")
+        if isinstance(self.preset, Scheme):
+            raise TypeError(f"Pass a scheme by name: Rule({self.pattern!r}, weight={self.preset}).")
+        if self.preset is not None and self.preset not in tuple(PRESETS):
+            raise ValueError(
+                f"{self.preset!r} is not a preset. Use one of {', '.join(map(repr, PRESETS))}."
+            )
+        for name in ("weight", "activation"):
+            scheme = getattr(self, name)
+            if scheme is not None and not isinstance(scheme, Scheme):
+                raise TypeError(f"{name} must be a Scheme or None, not {scheme!r}.")
+            if scheme is not None and self.preset is not None:
+                raise ValueError(
+                    f"Rule {self.pattern!r} has both the preset {self.preset!r} and {name}=. "
+                    "Give either a preset or schemes."
+                )
+        if self.activation is not None and self.weight is None:
+            raise ValueError(
+                f"Rule {self.pattern!r} has activation= but no weight=. Only the inputs of "
+                "quantized weights are quantized, so add weight=Scheme(...)."
+            )
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Recipe:
+    """Rules in order. The first that matches a weight decides; one that none matches stays float.
+
+    Example:
+        >>> recipe = jq.Recipe(jq.Rule("*/head/*", None), jq.Rule("*", "w8a8"))
+    """
+
+    rules: tuple[Rule, ...]
+
+    def __init__(self, *rules: Rule) -> None:
+        for rule in rules:
+            if not isinstance(rule, Rule):
+                raise TypeError(
+                    f"Recipe takes Rules as separate arguments, not {rule!r}. "
+                    "Write Recipe(Rule('*/head/*', None), Rule('*', 'w8'))."
+                )
+        object.__setattr__(self, "rules", rules)
+
+
+def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Rule | str):
+        return Recipe(Rule("*", recipe) if isinstance(recipe, str) else recipe)
+    raise TypeError(
+        f"recipe must be a preset such as 'w8', or a Recipe, not {recipe!r}. "
+        "For a scheme of your own, pass Recipe(Rule('*', weight=scheme))."
+    )
+
+
+def matches(pattern: str, path: str) -> bool:
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(f"/{path}", pattern)
+
+
+def check_matches(pattern: str, paths: Sequence[str]) -> None:
+    if any(matches(pattern, path) for path in paths):
+        return
+    nearest = difflib.get_close_matches(pattern.replace("*", "").strip("/"), paths, 5, cutoff=0)
+    raise ValueError(
+        f"The pattern {pattern!r} matches no parameter. The nearest paths are: "
+        f"{', '.join(map(repr, nearest)) or 'none'}. A pattern must match a whole path, so put "
+        "'*' around a part of one."
+    )

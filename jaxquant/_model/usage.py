@@ -1,0 +1,206 @@
+"""Learns from a jaxpr how a model uses each of its arrays."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from jax.extend import core
+
+from jaxquant._array import checks
+from jaxquant._lift import compat, rules
+from jaxquant._ops import layout
+
+Axes = frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """One use of an array as a weight."""
+
+    leaf: int
+    # A "row" is one vector at a computed index, which may be a lookup or a stacked bias.
+    kind: Literal["dot", "conv", "lookup", "row"]
+    # The leaf's axes that are summed over; for a lookup, those of one entry.
+    contracted: Axes
+    # The leaf's axes that were indexed away first, as scan does with its layers.
+    stacked: Axes
+
+
+@dataclasses.dataclass
+class Survey:
+    """Leaves are numbered as the jaxpr's inputs are, and the constants found come after them."""
+
+    usages: list[Usage] = dataclasses.field(default_factory=list)
+    shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    reached: set[int] = dataclasses.field(default_factory=set)
+    # Leaves that get to a dot or a convolution only through arithmetic, and its primitive.
+    computed: dict[int, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """A rearrangement of a leaf: for each of its axes, the leaf's axes that it comes from."""
+
+    leaf: int
+    axes: tuple[Axes, ...]
+    stacked: Axes = frozenset()
+    # The first primitive on the way that was not a rearrangement.
+    through: str | None = None
+
+    def of(self, axes: Iterable[int]) -> Axes:
+        return frozenset().union(*(self.axes[axis] for axis in axes))
+
+    def arranged(self, groups: Iterable[Iterable[int]], dropped: Iterable[int] = ()) -> "_View":
+        axes = tuple(map(self.of, groups))
+        return dataclasses.replace(self, axes=axes, stacked=self.stacked | self.of(dropped))
+
+    def without(self, dropped: Sequence[int]) -> "_View":
+        return self.arranged([[a] for a in range(len(self.axes)) if a not in dropped], dropped)
+
+
+# The views that a variable holds, or None when it depends on the model's input.
+_Value = list[_View] | None
+
+_SAME_AXES = {
+    *("concatenate", "convert_element_type", "copy", "dynamic_slice", "name", "pvary", "rev"),
+    *("sharding_constraint", "slice", "split", "stop_gradient"),
+}
+
+
+def survey(jaxpr: Any, leaf_count: int) -> Survey:
+    """Follows the first `leaf_count` inputs of `jaxpr`, and its constants."""
+    walker = _Walker()
+    variables = compat.opened(jaxpr)[0].invars
+    inputs = [walker.new_leaf(var.aval) for var in variables[:leaf_count]]
+    walker.walk(jaxpr, [*inputs, *[None] * (len(variables) - leaf_count)])
+    return walker.survey
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.survey = Survey()
+
+    def new_leaf(self, aval: Any) -> _Value:
+        shape = getattr(aval, "shape", ())
+        self.survey.shapes.append(shape)
+        if not checks.is_float(getattr(aval, "dtype", None)):
+            return []
+        axes = tuple(frozenset([axis]) for axis in range(len(shape)))
+        return [_View(len(self.survey.shapes) - 1, axes)]
+
+    def walk(self, jaxpr: Any, args: Sequence[_Value]) -> list[_Value]:
+        jaxpr, _ = compat.opened(jaxpr)
+        env = {var: self.new_leaf(var.aval) for var in jaxpr.constvars}
+        env.update(zip(jaxpr.invars, args, strict=True))
+
+        def read(atom: Any) -> _Value:
+            if not isinstance(atom, core.Literal):
+                return env[atom]
+            return self.new_leaf(atom.aval) if atom.aval.shape else []
+
+        for eqn in jaxpr.eqns:
+            operands = list(map(read, eqn.invars))
+            outs = self._nested(eqn, operands)
+            if outs is None:
+                self.survey.reached |= {view.leaf for views in operands for view in views or ()}
+                outs = self._primitive(eqn, operands)
+            env.update(zip(eqn.outvars, outs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _nested(self, eqn: Any, args: list[_Value]) -> list[_Value] | None:
+        """Mirrors control_flow.py: a view goes wherever a QArray would."""
+        name, params = eqn.primitive.name, eqn.params
+        opaque: list[_Value] = [None] * len(eqn.outvars)
+        if name in (*compat.CALLS, "remat2"):
+            return self.walk(compat.called_jaxpr(eqn), args)
+        if name in (*compat.CUSTOM_CALLS, "shard_map"):
+            return [_through(out, name) for out in self.walk(compat.called_jaxpr(eqn), args)]
+        if name == "cond":
+            outs = [self.walk(branch, args[1:]) for branch in params["branches"]]
+            return [_through(_joined(values), name) for values in zip(*outs, strict=True)]
+        if name == "scan":
+            first, count = compat.scan_counts(eqn)
+            carry = _unchanged(params["jaxpr"], first, args[first : first + count])
+            xs = [x and [view.without([0]) for view in x] for x in args[first + count :]]
+            self.walk(params["jaxpr"], [*args[:first], *carry, *xs])
+            return carry + opaque[count:]
+        if name == "while":
+            middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            carry = _unchanged(params["body_jaxpr"], end - middle, args[end:])
+            self.walk(params["cond_jaxpr"], args[:middle] + carry)
+            self.walk(params["body_jaxpr"], args[middle:end] + carry)
+            return carry
+        return None
+
+    def _primitive(self, eqn: Any, args: list[_Value]) -> list[_Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "device_put":
+            return args
+        if name == "dot_general":
+            for views, axes in zip(args, params["dimension_numbers"][0], strict=True):
+                self._use(views, "dot", axes)
+        elif name == "conv_general_dilated":
+            self._use(args[1], "conv", params["dimension_numbers"].rhs_spec[1:])
+        elif name in ("gather", "dynamic_slice") and rules.is_lookup(params["slice_sizes"]):
+            entry = [axis for axis, size in enumerate(params["slice_sizes"]) if size > 1]
+            self._use(args[0], "lookup" if name == "gather" else "row", entry)
+        value = _joined(args if name == "concatenate" else args[:1])
+        moved = [_moved(view, eqn) for view in value or ()]
+        if not value or None in moved:
+            return [_through(_joined(args), name)] * len(eqn.outvars)
+        return [[view for view in moved if view]] * len(eqn.outvars)
+
+    def _use(self, views: _Value, kind: Any, axes: Sequence[int]) -> None:
+        for view in views or ():
+            if view.through is not None:
+                if kind in ("dot", "conv"):
+                    self.survey.computed.setdefault(view.leaf, view.through)
+                continue
+            contracted, free = view.of(axes), view.of(set(range(len(view.axes))) - set(axes))
+            rank = len(self.survey.shapes[view.leaf]) - len(view.stacked)
+            # Vectors are biases and gains, unless they were reshaped into a matrix.
+            if axes and len(axes) < len(view.axes) and (rank >= 2 or (contracted and free)):
+                self.survey.usages.append(Usage(view.leaf, kind, contracted, view.stacked))
+
+
+def _joined(values: Sequence[_Value]) -> _Value:
+    if any(value is None for value in values):
+        return None
+    return list(dict.fromkeys(view for value in values for view in value or ()))
+
+
+def _through(value: _Value, name: str) -> _Value:
+    return value and [_View(view.leaf, (), through=view.through or name) for view in value]
+
+
+def _unchanged(body: Any, first: int, carry: list[_Value]) -> list[_Value]:
+    sources = compat.forwarded(body)
+    return [value if sources[i] == first + i else None for i, value in enumerate(carry)]
+
+
+def _moved(view: _View, eqn: Any) -> _View | None:
+    """The view after an equation, or None if that is not a rearrangement."""
+    name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval if eqn.outvars else None
+    if view.through is not None or out is None or not checks.is_float(getattr(out, "dtype", None)):
+        return None
+    if name in _SAME_AXES:
+        return view
+    if name == "transpose":
+        return view.arranged([axis] for axis in params["permutation"])
+    if name in ("squeeze", "unstack"):
+        return view.without(params["dimensions"] if name == "squeeze" else [params["axis"]])
+    if name == "broadcast_in_dim":
+        sources = {to: [axis] for axis, to in enumerate(params["broadcast_dimensions"])}
+    elif name == "reshape":
+        order = params["dimensions"] or range(len(view.axes))
+        shape = tuple(eqn.invars[0].aval.shape[axis] for axis in order)
+        runs = layout.factors(shape, out.shape) if out.size else []
+        sources = {to: [order[axis] for axis in old] for old, new in runs for to in new}
+    elif name == "gather" and not rules.is_lookup(params["slice_sizes"]):
+        numbers = params["dimension_numbers"]
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        view = view.without(dropped)
+        sources = {to: [axis] for axis, to in enumerate(numbers.offset_dims)}
+    else:
+        return None
+    return view.arranged(sources.get(axis, []) for axis in range(out.ndim))

@@ -1,0 +1,1 @@
+"""Operations that compute on codes."""

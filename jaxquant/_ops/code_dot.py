@@ -1,0 +1,122 @@
+"""The primitive under every quantized dot, with its derivatives, batching and lowerings."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant._ops import native, portable
+
+code_dot_p = Primitive("quantized_dot")
+
+
+def code_dot(
+    x: jax.Array,
+    values: jax.Array,
+    *scales: jax.Array,
+    transposed: bool,
+    group_size: int | None = None,
+    precision: Any = None,
+) -> jax.Array:
+    """x (b, m, k) times codes (b, k, n), or (b, n, k) when `transposed`, giving (b, m, n).
+
+    A float x gives float32 (float64 for float64), and an int8 x gives sums that wrap in int32.
+    Without `scales`, uint8 codes count as their value less 128. `scales` is a scale and perhaps a
+    zero point, for a float x and a weight whose scale varies along both k and n.
+    """
+    params = {"transposed": transposed, "group_size": group_size, "precision": precision}
+    return code_dot_p.bind(x, values, *scales, **params)
+
+
+@functools.partial(jax.jit, static_argnames=("transposed", "group_size", "precision"))
+def _compiled(*operands: jax.Array, **params: Any) -> jax.Array:
+    return code_dot_p.bind(*operands, **params)
+
+
+@code_dot_p.def_impl
+def _eager(*operands: jax.Array, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(*operands, **params)
+
+
+
+
+@code_dot_p.def_abstract_eval
+def _abstract(x: Any, values: Any, *scales: Any, transposed: bool, **_: Any) -> Any:
+    shape = (*x.shape[:2], values.shape[1 if transposed else 2])
+    return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
+
+
+def _transpose(cotangent: Any, x: Any, values: Any, *scales: Any, **params: Any) -> list[Any]:
+    result: list[Any] = [None] * (2 + len(scales))
+    if isinstance(cotangent, ad.Zero):
+        return result
+    if ad.is_undefined_primal(x):
+        # The same codes, read the other way: the backward pass needs no float weight either.
+        flipped = {**params, "transposed": not params["transposed"]}
+        result[0] = code_dot_p.bind(cotangent, values, *scales, **flipped).astype(x.aval.dtype)
+    else:
+        of_scale = lambda scale: portable.direct(x, values, scale, *scales[1:], **params)
+        (result[2],) = jax.linear_transpose(of_scale, scales[0].aval)(cotangent)
+    return result
+
+
+ad.defjvp(
+    code_dot_p,
+    lambda d_x, x, *rest, **params: code_dot_p.bind(d_x, *rest, **params),
+    None,
+    lambda d_scale, x, values, _, *rest, **params: code_dot_p.bind(
+        x, values, d_scale, *rest, **params
+    ),
+    None,
+)
+ad.primitive_transposes[code_dot_p] = _transpose
+
+
+def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
+    if all(axis is None for axis in axes[1:]):
+        # One weight serves all, so the new axis becomes more rows.
+        x = jnp.moveaxis(operands[0], axes[0], 1)
+        b, size, m, k = x.shape
+        out = code_dot_p.bind(x.reshape(b, size * m, k), *operands[1:], **params)
+        return out.reshape(b, size, m, out.shape[2]), 1
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    stacked = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    out = code_dot_p.bind(*(jax.lax.collapse(x, 0, 2) for x in stacked), **params)
+    return out.reshape(*stacked[0].shape[:3], out.shape[2]), 0
+
+
+batching.primitive_batchers[code_dot_p] = _batch
+
+
+def _is_partitioned(context: Any) -> bool:
+    """Whether XLA will split this operation over devices, which it can do only for a plain dot."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return any(size > 1 for name, size in sizes.items() if name not in context.manual_axes)
+    return context.num_devices > 1
+
+
+def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    module = ctx.module_context
+    x, values, *scales = ctx.avals_in
+    if 0 in x.shape + values.shape or _is_partitioned(module.axis_context):
+        fun: Any = portable.direct
+    elif (
+        scales
+        or x.dtype == jnp.float64
+        or module.lowering_parameters.for_export
+        or (kernel := native.cpu_kernel()) == native.PORTABLE
+    ):
+        fun = portable.on_cpu
+    else:
+        fun, params = native.dot, {"transposed": params["transposed"], "kernel": kernel}
+    return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
+
+
+mlir.register_lowering(code_dot_p, mlir.lower_fun(portable.direct, multiple_results=False))
+mlir.register_lowering(code_dot_p, _lower_cpu, platform="cpu")

@@ -1,0 +1,45 @@
+"""Convolutions on QArrays."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxquant._array import blocks, codes
+from jaxquant._array.qarray import Operand, QArray, group_size
+from jaxquant._ops.bilinear import as_input, bilinear
+
+
+def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) -> jax.Array:
+    """As the `lax` primitive, with a QArray on either side or both, giving `dtype`.
+
+    The codes are convolved as floats, because XLA's integer convolutions are slow on a CPU and
+    incomplete on a GPU. Scales per example and per output feature are applied to the result.
+    """
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    lhs, rhs = as_input(lhs, rhs, lhs_spec[1:]), as_input(rhs, lhs, rhs_spec[1:])
+    working = codes.working_dtype(dtype)
+
+    def convolve(a: jax.Array, b: jax.Array) -> jax.Array:
+        options = {**params, "preferred_element_type": None}
+        return lax.conv_general_dilated_p.bind(a.astype(working), b.astype(working), **options)
+
+    def split(x: Operand, axis: int | None, out_axis: int) -> tuple[jax.Array, Any]:
+        """An operand, and the factor that the result needs, if its scale can wait that long."""
+        if not isinstance(x, QArray):
+            return x, 1
+        steps = codes.centred(x.values, x.zero_point, group_size(x), working)
+        scale = blocks.expand(x.scale, x.shape, group_size(x)).astype(working)
+        if any(size != 1 for a, size in enumerate(scale.shape) if a != axis):
+            return steps * scale, 1
+        return steps, scale.reshape([scale.size if a == out_axis else 1 for a in range(x.ndim)])
+
+    # The checkpoint has the backward pass keep the codes, and not their conversion to float.
+    @jax.checkpoint
+    def on_codes(a: Operand, b: Operand) -> jax.Array:
+        examples = lhs_spec[0] if params["batch_group_count"] == 1 else None
+        a, a_scale = split(a, examples, out_spec[0])
+        b, b_scale = split(b, rhs_spec[0], out_spec[1])
+        return (convolve(a, b) * (a_scale * b_scale)).astype(dtype)
+
+    return bilinear(on_codes, lambda a, b: convolve(a, b).astype(dtype), lhs, rhs)

@@ -1,0 +1,189 @@
+"""dot_general on QArrays: any dimension numbers, reduced to a batched matrix product on codes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._array import blocks, codes
+from jaxquant._array.qarray import Operand, QArray, group_size
+from jaxquant._ops import layout, portable
+from jaxquant._ops.bilinear import as_input, bilinear
+from jaxquant._ops.code_dot import code_dot
+
+Axes = Sequence[int]
+
+
+def dot_general(
+    lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype: Any
+) -> jax.Array:
+    """As `lax.dot_general`, with a QArray on either side or both, giving `dtype`."""
+    left_axes, right_axes = numbers[0]
+    lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
+
+    def on_floats(a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.dot_general(a, b, numbers, precision, preferred_element_type=dtype)
+
+    on_codes = functools.partial(_on_codes, numbers=numbers, precision=precision, dtype=dtype)
+    return bilinear(on_codes, on_floats, lhs, rhs)
+
+
+class _Plan(NamedTuple):
+    """The weight's axes, sorted into the three of a batched matrix."""
+
+    outer: list[int]
+    summed: list[int]
+    columns: list[int]
+    transposed: bool
+
+    @property
+    def stored(self) -> tuple[list[int], ...]:
+        inner = (self.columns, self.summed) if self.transposed else (self.summed, self.columns)
+        return self.outer, *inner
+
+
+def _plan(w: QArray, contracted: Axes, batch: Axes) -> _Plan:
+    """Sorts the axes so that, wherever possible, the codes are read as they lie in memory."""
+    position = layout.stored_codes(w).axes
+    order = sorted(range(w.ndim), key=lambda axis: position[axis])
+    long = [axis for axis in order if w.shape[axis] != 1]
+    kinds = "".join("k" if a in contracted else "b" if a in batch else "n" for a in long)
+    transposed = kinds.endswith("k")
+    head = kinds.rstrip("k").rstrip("n") if transposed else kinds.rstrip("n").rstrip("k")
+    # A free axis that lies outside the others is treated as a batch axis.
+    leading = long[: len(head)] if "k" not in head and "k" in kinds else []
+    outer = [axis for axis in order if axis in batch or axis in leading]
+    summed = [axis for axis in order if axis in contracted]
+    return _Plan(outer, summed, [a for a in order if a not in outer + summed], transposed)
+
+
+def _merged(x: jax.Array, groups: Sequence[Axes]) -> jax.Array:
+    """Reorders the axes of `x`, and merges each group of them into one."""
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(shape)
+
+
+def _varies(q: QArray, axes: Axes) -> bool:
+    return any(q.scale.shape[axis] != 1 for axis in axes)
+
+
+def _filled(q: QArray, param: jax.Array, shared: Axes) -> jax.Array:
+    """A scale or zero point in q's shape, but for the `shared` axes."""
+    shape = [1 if axis in shared else size for axis, size in enumerate(q.shape)]
+    return jnp.broadcast_to(blocks.expand(param, q.shape, group_size(q)), shape)
+
+
+def _zero(q: QArray, shared: Axes) -> jax.Array | None:
+    """The zero point of q's codes once they are made signed."""
+    return None if q.zero_point is None else portable.signed(_filled(q, q.zero_point, shared))
+
+
+def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+    # The kernel streams one operand, the weight, past the other: take the larger QArray.
+    swap = not isinstance(rhs, QArray) or (isinstance(lhs, QArray) and _larger(lhs, rhs))
+    x, w = (rhs, lhs) if swap else (lhs, rhs)
+    (x_summed, w_summed), (x_batch, w_batch) = (pair[::-1] if swap else pair for pair in numbers)
+    plan = _plan(w, w_summed, w_batch)
+    partner = dict(zip((*w_summed, *w_batch), (*x_summed, *x_batch), strict=True))
+    rows = [axis for axis in range(x.ndim) if axis not in partner.values()]
+    outer_shape = [w.shape[axis] for axis in plan.outer]
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        groups = [[partner[a]] if a in partner else [] for a in plan.outer]
+        array = _merged(array, [*groups, rows, [partner[a] for a in plan.summed]])
+        array = jnp.broadcast_to(array, (*outer_shape, *array.shape[-2:]))
+        return array.reshape(math.prod(outer_shape), *array.shape[-2:])
+
+    stored = layout.stored_codes(w)
+    values = _merged(stored.codes, [[stored.axes[axis] for axis in group] for group in plan.stored])
+    working = codes.working_dtype(dtype)
+    if isinstance(x, QArray) and not (_varies(x, x_summed) or _varies(w, w_summed)):
+        as_columns = lambda param: _merged(param, plan[:3])
+        x_zero = jax.tree.map(as_rows, _zero(x, x_summed))
+        w_zero = jax.tree.map(as_columns, _zero(w, w_summed))
+        x_codes = as_rows(portable.signed(x.values))
+        out = _integer_sums(x_codes, x_zero, values, w_zero, plan.transposed, working)
+        x_scale = as_rows(_filled(x, x.scale, x_summed))
+        out *= (x_scale * as_columns(_filled(w, w.scale, w_summed))).astype(working)
+    else:
+        floats = as_rows(x.dequantize() if isinstance(x, QArray) else x)
+        floats = floats.astype(working) if working == jnp.float64 else floats
+        out = _float_sums(floats, w, values, plan, precision)
+
+    # The axes are now (outer, rows, columns); dot_general's are (batch, left, right).
+    have = [*plan.outer, *(~axis for axis in rows), *plan.columns]
+    free = [axis for axis in range(w.ndim) if axis not in partner], [~axis for axis in rows]
+    want = [*w_batch, *free[not swap], *free[swap]]
+    out = out.reshape([w.shape[axis] if axis >= 0 else x.shape[~axis] for axis in have])
+    return out.transpose([have.index(axis) for axis in want]).astype(dtype)
+
+
+def _larger(a: QArray, b: QArray) -> bool:
+    if a._meta.is_weight != b._meta.is_weight:
+        return a._meta.is_weight
+    return a.size > b.size
+
+
+def _float_sums(
+    x: jax.Array, w: QArray, values: jax.Array, plan: _Plan, precision: Any
+) -> jax.Array:
+    working = codes.working_dtype(x.dtype)
+    dot = functools.partial(code_dot, transposed=plan.transposed, precision=precision)
+    if not _varies(w, plan.summed):
+        arrange = lambda param: _merged(param, plan[:3]).astype(working)
+        out = dot(x, values)
+        if (zero := _zero(w, plan.summed)) is not None:
+            out -= x.astype(working).sum(-1, keepdims=True) * arrange(zero)
+        return out * arrange(_filled(w, w.scale, plan.summed))
+    if not _varies(w, plan.columns):
+        arrange = lambda p: _merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
+        x = x.astype(working) * arrange(_filled(w, w.scale, plan.columns))
+        out = dot(x, values)
+        if (zero := _zero(w, plan.columns)) is not None:
+            out -= (x * arrange(zero)).sum(-1, keepdims=True)
+        return out
+    # Groups survive the merge where they lie along its last axis and divide it, or fill it alone.
+    axis = blocks.grouped_axis(w.scale.shape, w.shape)
+    size = group_size(w)
+    keep = any(
+        group[-1:] == [axis] and (len(group) == 1 or w.shape[group[-1]] % (size or 1) == 0)
+        for group in plan.stored[1:]
+    )
+    shape = [w.scale.shape[a] if keep and a == axis else n for a, n in enumerate(w.shape)]
+    scales = [
+        _merged(jnp.broadcast_to(p, shape) if keep else _filled(w, p, ()), plan.stored)
+        for p in (w.scale, w.zero_point)
+        if p is not None
+    ]
+    return dot(x, values, *scales, group_size=size if keep else None)
+
+
+def _integer_sums(
+    x: jax.Array, x_zero: Any, w: jax.Array, w_zero: Any, transposed: bool, dtype: Any
+) -> jax.Array:
+    """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats."""
+    largest_term = (128 if x_zero is None else 255) * (128 if w_zero is None else 255)
+    longest, length = (2**31 - 1) // largest_term, x.shape[2]
+    if length > longest:
+        axis = 2 if transposed else 1
+        cuts = list(range(longest, length, longest))
+        pieces = zip(jnp.split(x, cuts, 2), jnp.split(w, cuts, axis), strict=True)
+        sums = [_integer_sums(a, x_zero, b, w_zero, transposed, dtype) for a, b in pieces]
+        return sum(sums[1:], sums[0])
+    wide = lambda array: array.astype(jnp.int32)
+    x_sums = wide(x).sum(-1, keepdims=True, dtype=jnp.int32)
+    if x_zero is None:
+        out = code_dot(x, w, transposed=transposed)
+    else:
+        # A row of ones gives the weight's column sums without a second pass over it.
+        padded = jnp.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=1)
+        out = code_dot(padded, w, transposed=transposed)
+        out = out[:, :-1] - wide(x_zero) * out[:, -1:]
+        x_sums -= wide(x_zero) * length
+    if w_zero is not None:
+        out -= x_sums * wide(w_zero)
+    return out.astype(dtype)

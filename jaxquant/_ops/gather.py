@@ -1,0 +1,58 @@
+"""Gathering codes and their scales: table lookups, and picking layers or experts by index."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._array.qarray import QArray, rebuild
+from jaxquant._ops import layout
+
+Mode = lax.GatherScatterMode
+
+
+def gather(
+    q: QArray,
+    indices: jax.Array,
+    numbers: lax.GatherDimensionNumbers,
+    sizes: tuple[int, ...],
+    mode: Mode,
+    fill_value: Any,
+) -> QArray:
+    """As `lax.gather`. Returns NotImplemented for a window that cuts across groups."""
+    fills = mode == Mode.FILL_OR_DROP
+    fill = np.nan if fill_value is None else float(fill_value)
+    indexed = numbers.start_index_map
+    runs = [layout.run_length(q, axis) for axis in range(q.ndim)]
+    cuts = any(1 < runs[a] < q.shape[a] and 1 < sizes[a] < q.shape[a] for a in indexed)
+    if cuts or q.size == 0 or (fills and np.isinf(fill)):
+        return NotImplemented
+
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    per_index = lambda items: np.array(items, dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
+    indices = lax.convert_element_type(indices, dtype)
+    starts = jnp.clip(indices, 0, per_index([q.shape[a] - sizes[a] for a in indexed]))
+    block_sizes = [-(-size // run) for size, run in zip(sizes, runs, strict=True)]
+    take = lambda x, at, window: lax.gather(x, at, numbers, window, mode=Mode.PROMISE_IN_BOUNDS)
+
+    def follow(param: jax.Array) -> jax.Array:
+        batched = numbers.operand_batching_dims
+        shape = [q.shape[a] if a in batched else size for a, size in enumerate(param.shape)]
+        at = starts // per_index([runs[a] for a in indexed])
+        return take(jnp.broadcast_to(param, shape), at, block_sizes)
+
+    result = layout.rearrange(q, lambda x: take(x, starts, sizes), follow)
+    if not fills:
+        return result
+    # Out of bounds, a code of 1 times a scale of `fill` gives the fill value.
+    inside = jnp.expand_dims((starts == indices).all(-1), numbers.offset_dims)
+    where = lambda x, other: None if x is None else jnp.where(inside, x, other)
+    return rebuild(
+        result,
+        values=where(result.values, 1),
+        scale=where(result.scale, fill),
+        zero_point=where(result.zero_point, 0),
+        tap=where(result._tap, 0),
+    )

@@ -1,0 +1,72 @@
+#include <immintrin.h>
+
+#include "driver.h"
+
+namespace jaxquant {
+namespace {
+
+struct Avx2 {
+  typedef float Floats __attribute__((vector_size(32)));
+  typedef uint32_t Ints __attribute__((vector_size(32)));
+  using Raw = __m256i;
+  static constexpr int kTileVecs = 2;
+
+  // Codes are widened to 16 bits, the even ones and the odd ones. vpmaddubsw would take bytes,
+  // but it saturates at the extreme codes.
+  static constexpr int kPlanes = 2;
+  static JQ_INLINE Ints Plane(Ints quads, int p) {
+    return p == 0 ? quads & 0x00ff00ff : (Ints)_mm256_srli_epi16((Raw)quads, 8);
+  }
+  static JQ_INLINE uint32_t Pack(const int8_t* quad, int p) {
+    const uint32_t pair = Load<uint32_t>(quad) >> 8 * p & 0x00ff00ff;
+    return pair | (pair & 0x00800080) * 0x1fe;  // Extends both signs.
+  }
+  static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
+    sum += (Ints)_mm256_madd_epi16((Raw)w, (Raw)x);
+    asm("" : "+x"(sum));  // Stops the compiler from regrouping the additions, which spills.
+    return sum;
+  }
+
+  // Four rows of bytes become quads, within each 16-byte half.
+  static JQ_INLINE void InterleaveBytes(Ints v[4]) {
+    const Raw a = _mm256_unpacklo_epi8((Raw)v[0], (Raw)v[1]);
+    const Raw b = _mm256_unpackhi_epi8((Raw)v[0], (Raw)v[1]);
+    const Raw c = _mm256_unpacklo_epi8((Raw)v[2], (Raw)v[3]);
+    const Raw d = _mm256_unpackhi_epi8((Raw)v[2], (Raw)v[3]);
+    v[0] = (Ints)_mm256_unpacklo_epi16(a, c);
+    v[1] = (Ints)_mm256_unpackhi_epi16(a, c);
+    v[2] = (Ints)_mm256_unpacklo_epi16(b, d);
+    v[3] = (Ints)_mm256_unpackhi_epi16(b, d);
+  }
+
+  // Puts the halves that InterleaveBytes left into column order.
+  static JQ_INLINE void Unscramble(Ints v[4]) {
+    const Raw a = (Raw)v[0], b = (Raw)v[1], c = (Raw)v[2], d = (Raw)v[3];
+    v[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20);
+    v[1] = (Ints)_mm256_permute2x128_si256(c, d, 0x20);
+    v[2] = (Ints)_mm256_permute2x128_si256(a, b, 0x31);
+    v[3] = (Ints)_mm256_permute2x128_si256(c, d, 0x31);
+  }
+
+  // Lane i of v[j] becomes quad j of row i.
+  static JQ_INLINE void LoadTransposed(const uint8_t* w, int64_t stride, Ints v[4]) {
+    Raw r[4];
+    JQ_UNROLL for (int i = 0; i < 4; ++i) {
+      r[i] = _mm256_set_m128i(Load<__m128i>(w + (i + 4) * stride), Load<__m128i>(w + i * stride));
+    }
+    const Raw a = _mm256_unpacklo_epi32(r[0], r[1]), b = _mm256_unpackhi_epi32(r[0], r[1]);
+    const Raw c = _mm256_unpacklo_epi32(r[2], r[3]), d = _mm256_unpackhi_epi32(r[2], r[3]);
+    v[0] = (Ints)_mm256_unpacklo_epi64(a, c);
+    v[1] = (Ints)_mm256_unpackhi_epi64(a, c);
+    v[2] = (Ints)_mm256_unpacklo_epi64(b, d);
+    v[3] = (Ints)_mm256_unpackhi_epi64(b, d);
+  }
+};
+
+}  // namespace
+
+void RunAvx2(const Problem& problem, const Block& block, void* scratch) {
+  Run<Avx2>(problem, block, scratch);
+}
+
+}  // namespace jaxquant

@@ -1,0 +1,68 @@
+#include <immintrin.h>
+
+#include "driver.h"
+
+namespace jaxquant {
+namespace {
+
+// See avx2.cc for what each function does.
+struct Avx512Vnni {
+  typedef float Floats __attribute__((vector_size(64)));
+  typedef uint32_t Ints __attribute__((vector_size(64)));
+  using Raw = __m512i;
+  static constexpr int kTileVecs = 4;
+
+  // vpdpbusd multiplies whole quads and does not saturate.
+  static constexpr int kPlanes = 1;
+  static JQ_INLINE Ints Plane(Ints quads, int) { return quads; }
+  static JQ_INLINE uint32_t Pack(const int8_t* quad, int) { return Load<uint32_t>(quad); }
+  static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
+    return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
+  }
+
+  static JQ_INLINE void InterleaveBytes(Ints v[4]) {
+    const Raw a = _mm512_unpacklo_epi8((Raw)v[0], (Raw)v[1]);
+    const Raw b = _mm512_unpackhi_epi8((Raw)v[0], (Raw)v[1]);
+    const Raw c = _mm512_unpacklo_epi8((Raw)v[2], (Raw)v[3]);
+    const Raw d = _mm512_unpackhi_epi8((Raw)v[2], (Raw)v[3]);
+    v[0] = (Ints)_mm512_unpacklo_epi16(a, c);
+    v[1] = (Ints)_mm512_unpackhi_epi16(a, c);
+    v[2] = (Ints)_mm512_unpacklo_epi16(b, d);
+    v[3] = (Ints)_mm512_unpackhi_epi16(b, d);
+  }
+
+  static JQ_INLINE void Unscramble(Ints v[4]) {
+    const Raw a = _mm512_shuffle_i32x4((Raw)v[0], (Raw)v[1], 0x44);
+    const Raw b = _mm512_shuffle_i32x4((Raw)v[0], (Raw)v[1], 0xee);
+    const Raw c = _mm512_shuffle_i32x4((Raw)v[2], (Raw)v[3], 0x44);
+    const Raw d = _mm512_shuffle_i32x4((Raw)v[2], (Raw)v[3], 0xee);
+    v[0] = (Ints)_mm512_shuffle_i32x4(a, c, 0x88);
+    v[1] = (Ints)_mm512_shuffle_i32x4(a, c, 0xdd);
+    v[2] = (Ints)_mm512_shuffle_i32x4(b, d, 0x88);
+    v[3] = (Ints)_mm512_shuffle_i32x4(b, d, 0xdd);
+  }
+
+  static JQ_INLINE void LoadTransposed(const uint8_t* w, int64_t stride, Ints v[4]) {
+    Raw r[4];
+    JQ_UNROLL for (int i = 0; i < 4; ++i) {
+      r[i] = _mm512_castsi128_si512(Load<__m128i>(w + i * stride));
+      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 4) * stride), 1);
+      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 8) * stride), 2);
+      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 12) * stride), 3);
+    }
+    const Raw a = _mm512_unpacklo_epi32(r[0], r[1]), b = _mm512_unpackhi_epi32(r[0], r[1]);
+    const Raw c = _mm512_unpacklo_epi32(r[2], r[3]), d = _mm512_unpackhi_epi32(r[2], r[3]);
+    v[0] = (Ints)_mm512_unpacklo_epi64(a, c);
+    v[1] = (Ints)_mm512_unpackhi_epi64(a, c);
+    v[2] = (Ints)_mm512_unpacklo_epi64(b, d);
+    v[3] = (Ints)_mm512_unpackhi_epi64(b, d);
+  }
+};
+
+}  // namespace
+
+void RunAvx512Vnni(const Problem& problem, const Block& block, void* scratch) {
+  Run<Avx512Vnni>(problem, block, scratch);
+}
+
+}  // namespace jaxquant

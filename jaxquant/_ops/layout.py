@@ -1,0 +1,201 @@
+"""Operations that rearrange codes and move the scales with them.
+
+None changes a code. One that the scales cannot follow returns NotImplemented.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant._array import blocks, checks, taps
+from jaxquant._array.blocks import Shape
+from jaxquant._array.qarray import QArray, Transposed, group_size, rebuild
+
+Move = Callable[[Any], Any]
+
+
+def rearrange(q: QArray, move: Move, follow: Move, group: int | None = None) -> QArray:
+    """Applies `move` to what has q's shape, and `follow` to the scale and zero point.
+
+    `group` is the new group size, if it changes.
+    """
+    values = move(q.values)
+    tap = q._tap
+    if tap is not None:
+        tap = taps.blank(values.shape, q.dtype) if taps.is_blank(tap) else move(tap)
+    scale, zero_point = jax.tree.map(follow, (q.scale, q.zero_point))
+    scheme = q._meta.scheme
+    axis = blocks.grouped_axis(scale.shape, values.shape)
+    if axis is not None:
+        # A scheme with groups reduces no other axis.
+        shape = replaced(values.shape, axis, scale.shape[axis])
+        scale, zero_point = jax.tree.map(lambda p: jnp.broadcast_to(p, shape), (scale, zero_point))
+        size = group or scheme.group_size
+        scheme = dataclasses.replace(scheme, reduce_axis=axis - values.ndim, group_size=size)
+    scheme = blocks.describe(scheme, scale.shape, values.shape)
+    return rebuild(q, values=values, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme)
+
+
+def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def run_length(q: QArray, axis: int) -> int:
+    """How many consecutive elements along `axis` share a scale."""
+    count, size = q.scale.shape[axis], q.shape[axis]
+    return 1 if count == size else max(size, 1) if count == 1 else group_size(q) or 1
+
+
+def astype(q: QArray, dtype: Any) -> QArray:
+    if not checks.is_float(dtype):
+        return NotImplemented
+    tap = q._tap
+    if tap is not None:
+        tap = taps.blank(q.shape, dtype) if taps.is_blank(tap) else tap.astype(dtype)
+    return rebuild(q, tap=tap, dtype=dtype)
+
+
+def transpose(q: QArray, axes: Sequence[int]) -> QArray:
+    move = lambda x: lax.transpose(x, axes)
+    result = rearrange(q, move, move)
+    if not taps.is_traced(result.values):
+        return result
+    stored = stored_codes(q)
+    order = tuple(stored.axes[axis] for axis in axes)
+    return rebuild(result, transposed=Transposed(stored.codes, order))
+
+
+def stored_codes(q: QArray) -> Transposed:
+    """q's codes as they lie in memory, and the transposition that gives `q.values`."""
+    return q._transposed or Transposed(q.values, tuple(range(q.ndim)))
+
+
+def reshape(q: QArray, shape: Shape) -> QArray:
+    move = lambda x: x.reshape(shape)
+    if q.size == 0:
+        return rearrange(q, move, lambda p: jnp.ones((1,) * len(shape), p.dtype))
+    before, after, groups = list(q.scale.shape), [1] * len(shape), []
+    for old, new in factors(q.shape, shape):
+        if len(old) == len(new) == 1:
+            after[new[0]] = before[old[0]]
+            groups += [group_size(q)] * (before[old[0]] not in (1, q.shape[old[0]]))
+            continue
+        # Flattened, these axes share each scale over `run` elements, once the scales are
+        # repeated along any shared axis that lies outside a varying one.
+        run, varies = 1, False
+        for axis in reversed(old):
+            length = run_length(q, axis)
+            if q.shape[axis] % length or (varies and 1 < length < q.shape[axis]):
+                return NotImplemented
+            if varies:
+                before[axis] = q.shape[axis]
+            else:
+                run, varies = run * length, length < q.shape[axis]
+        for axis in reversed(new):
+            size = shape[axis]
+            if run % size and size % run:
+                return NotImplemented
+            groups += [run] * (1 < run < size)
+            after[axis], run = max(size // run, 1), max(run // size, 1)
+    if len(groups) > 1 or q.scale.size < math.prod(after) == q.size:
+        return NotImplemented
+    follow = lambda p: jnp.broadcast_to(p, before).reshape(after)
+    return rearrange(q, move, follow, *groups)
+
+
+def factors(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old and new axes that hold the same elements, less axes of length 1."""
+    olds, news = ([a for a, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while olds:
+        left, right = [olds.pop(0)], [news.pop(0)]
+        while excess := math.prod(old[a] for a in left) - math.prod(new[a] for a in right):
+            if excess < 0:
+                left.append(olds.pop(0))
+            else:
+                right.append(news.pop(0))
+        yield left, right
+
+
+def broadcast_in_dim(q: QArray, shape: Shape, dimensions: Sequence[int]) -> QArray:
+    sizes = dict(zip(dimensions, q.scale.shape, strict=True))
+    kept = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+    return rearrange(
+        q,
+        lambda x: lax.broadcast_in_dim(x, shape, dimensions),
+        lambda p: lax.broadcast_in_dim(p, kept, dimensions),
+    )
+
+
+def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None) -> QArray:
+    spans = []
+    for axis, (start, limit) in enumerate(zip(starts, limits, strict=True)):
+        stride, run = strides[axis] if strides else 1, run_length(q, axis)
+        first, last = start // run, (limit - 1 - (limit - 1 - start) % stride) // run
+        if run == 1:
+            spans.append((start, limit, stride))
+        elif start == limit:
+            spans.append((0, 0, 1))
+        elif first == last or (stride == 1 and start % run == 0):
+            spans.append((first, last + 1, 1))
+        else:
+            return NotImplemented
+    return rearrange(
+        q,
+        lambda x: lax.slice(x, starts, limits, strides),
+        lambda p: lax.slice(p, *([span[i] for span in spans] for i in range(3))),
+    )
+
+
+def dynamic_slice(q: QArray, starts: Sequence[Any], sizes: Shape) -> QArray:
+    firsts, counts = [], []
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        run, count = run_length(q, axis), q.scale.shape[axis]
+        if run > 1 and count > 1 and 1 < size < q.shape[axis]:
+            return NotImplemented
+        # Both slices clamp their start, and to matching places.
+        firsts.append(start if run == 1 else _divided(start, run))
+        counts.append(min(size, count))
+    cut = lambda x, at, shape: lax.dynamic_slice(x, at, shape, allow_negative_indices=False)
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    firsts = [lax.convert_element_type(first, dtype) for first in firsts]
+    return rearrange(q, lambda x: cut(x, starts, sizes), lambda p: cut(p, firsts, counts))
+
+
+def _divided(index: Any, run: int) -> jax.Array:
+    return lax.convert_element_type(index, jax.dtypes.canonicalize_dtype(int)) // run
+
+
+def reverse(q: QArray, axes: Sequence[int]) -> QArray:
+    if any(q.shape[axis] % run_length(q, axis) for axis in axes):
+        return NotImplemented
+    move = lambda x: lax.rev(x, axes)
+    return rearrange(q, move, move)
+
+
+def spread(q: QArray, axis: int) -> QArray:
+    """`q` with a scale for each position along `axis`, so that the axis can be cut anywhere."""
+    if blocks.grouped_axis(q.scale.shape, q.shape) == axis:
+        follow = lambda p: blocks.expand(p, q.shape, group_size(q))
+    else:
+        follow = lambda p: jnp.broadcast_to(p, replaced(p.shape, axis, q.shape[axis]))
+    return rearrange(q, lambda x: x, follow)
+
+
+def concatenate(parts: Sequence[Any], axis: int) -> QArray:
+    if not all(isinstance(q, QArray) for q in parts):
+        return NotImplemented
+    if any(run_length(q, axis) > 1 and q.scale.size * q.shape[axis] >= q.size for q in parts):
+        return NotImplemented
+    parts = [spread(q, axis) for q in parts]
+    if len({(q._meta, q._tap is None, replaced(q.scale.shape, axis, 0)) for q in parts}) > 1:
+        return NotImplemented
+    arrays = [{"values": q.values, "scale": q.scale, "zero_point": q.zero_point} for q in parts]
+    join = lambda *pieces: lax.concatenate(pieces, axis)
+    return rebuild(
+        parts[0], **jax.tree.map(join, *arrays), tap=jax.tree.map(join, *(q._tap for q in parts))
+    )
