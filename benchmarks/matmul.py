@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from measuring import machine, median_seconds, portable_path
 
 import jaxquant as jq
+from measuring import machine, median_seconds, portable_path
 
 # The second is an einsum because, written x @ w.T, float32 would pay for a copy at one row.
 LAYERS = {"(in,out)": lambda w, x: x @ w, "(out,in)": lambda w, x: jnp.einsum("mk,nk->mn", x, w)}

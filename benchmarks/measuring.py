@@ -19,7 +19,9 @@ import jaxquant as jq
 def machine() -> str:
     cpu, info = platform.processor() or platform.machine(), pathlib.Path("/proc/cpuinfo")
     if info.exists():
-        fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", info.read_text(), re.M))
+        fields = dict(
+            re.findall(r"^(model name|cpu family|model)\s*: (.*)$", info.read_text(), re.M)
+        )
         if len(fields) == 3:
             cpu = "{model name} (family {cpu family}, model {model})".format_map(fields)
     return (

@@ -49,7 +49,9 @@ def _float_method(name: str) -> Callable[..., Any]:
 
 def _binary(name: str, reflected: bool) -> Callable[[QArray, Any], Any]:
     def method(q: QArray, other: Any) -> Any:
-        if not isinstance(other, QArray | jax.Array | np.ndarray | np.generic | int | float | complex):
+        if not isinstance(
+            other, QArray | jax.Array | np.ndarray | np.generic | int | float | complex
+        ):
             return NotImplemented
         operands = (other, q) if reflected else (q, other)
         if name == "matmul":
@@ -80,7 +82,9 @@ def _methods() -> dict[str, Any]:
     methods |= {name: _float_method(name) for name in floats.split()}
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
         methods |= {f"__{name}__": _binary(name, False), f"__r{name}__": _binary(name, True)}
-    methods |= {f"__{name}__": _binary(name, False) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+    methods |= {
+        f"__{name}__": _binary(name, False) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    }
     for name in ("T", "mT", "real"):
         methods[name] = property(functools.partial(_on_codes, operator.attrgetter(name)))
     return methods | {

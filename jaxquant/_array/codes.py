@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxquant._array import blocks
 from jaxquant._array.scheme import Scheme, code_range, reduced_axes, scale_shape
 
-_FLOAT32 = jnp.finfo(jnp.float32)
+_LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
 
 
 def working_dtype(dtype: Any) -> Any:
@@ -30,13 +30,15 @@ def range_parameters(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The scale and zero point whose codes cover `low` to `high`, and zero."""
     first, last = code_range(scheme)
-    low = jnp.clip(low, -_FLOAT32.max, 0).astype(jnp.float32)
-    high = jnp.clip(high, 0, _FLOAT32.max).astype(jnp.float32)
-    span, steps = (jnp.maximum(-low, high), last) if scheme.symmetric else (high - low, last - first)
+    low = jnp.clip(low, -_LARGEST, 0).astype(jnp.float32)
+    high = jnp.clip(high, 0, _LARGEST).astype(jnp.float32)
+    span, steps = (
+        (jnp.maximum(-low, high), last) if scheme.symmetric else (high - low, last - first)
+    )
     # XLA flushes a subnormal scale to zero, so a tiny span is given fewer steps.
-    scale = divide(span, jnp.clip(jnp.floor(span * (1 / _FLOAT32.tiny)), 1, steps))
+    scale = divide(span, jnp.clip(jnp.floor(span * (1 / _TINY)), 1, steps))
     scale = jnp.where(jnp.isinf(span), divide(high / 2 - low / 2, steps / 2), scale)
-    scale = jnp.where(span == 0, 1, jnp.maximum(scale, _FLOAT32.tiny))
+    scale = jnp.where(span == 0, 1, jnp.maximum(scale, _TINY))
     if scheme.symmetric:
         return scale, None
     zero_point = jnp.clip(first - jnp.round(divide(low, scale)), first, last)

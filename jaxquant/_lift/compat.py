@@ -50,7 +50,10 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
 def in_context(eqn: JaxprEqn, run: Callable[[], list[Any]]) -> list[Any]:
     """Calls `run` with the equation's source location, name scope and mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         return run()
 
 

@@ -44,7 +44,10 @@ def _constrained(values: Values, shardings: Sequence[Any] | None) -> Values:
 
 def _checkpoint(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     body = lambda args: carrying_taps(interpreter.run(eqn.params["jaxpr"], args))
-    options = {"policy": eqn.params["policy"], "prevent_cse": bool(np.any(eqn.params["prevent_cse"]))}
+    options = {
+        "policy": eqn.params["policy"],
+        "prevent_cse": bool(np.any(eqn.params["prevent_cse"])),
+    }
     floats, merge = _set_aside(args, [isinstance(arg, Named) for arg in args])
     return jax.checkpoint(lambda floats: body(merge(floats)), **options)(floats)
 
@@ -107,7 +110,9 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     def step_some(moving: Values) -> Values:
         go = test(moving)
         spread = lambda x: lax.broadcast_in_dim(go, jnp.shape(x), tuple(range(len(shape))))
-        return jax.tree.map(lambda new, old: lax.select(spread(new), new, old), step(moving), moving)
+        return jax.tree.map(
+            lambda new, old: lax.select(spread(new), new, old), step(moving), moving
+        )
 
     return carry.full(lax.while_loop(lambda moving: test(moving).any(), step_some, carry.init))
 
@@ -157,7 +162,9 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         outs = interpreter.run(eqn.params["jaxpr"], list(map(_varying_alike, args)))
         return tuple(interpreter.dequantized(x, eqn, "shard_map returns it") for x in outs)
 
-    operands, specs = zip(*map(with_specs, carrying_taps(args), eqn.params["in_specs"]), strict=True)
+    operands, specs = zip(
+        *map(with_specs, carrying_taps(args), eqn.params["in_specs"]), strict=True
+    )
     mapped = jax.shard_map(
         body,
         mesh=eqn.params["mesh"],

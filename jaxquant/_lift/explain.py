@@ -34,7 +34,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     log: list[Use] = []
     leaves, tree = jax.tree.flatten((fn, args, kwargs), is_leaf=is_qarray)
-    arrays = {i: x for i, x in enumerate(leaves) if is_qarray(x) or isinstance(x, jax.ShapeDtypeStruct)}
+    arrays = {
+        i: x for i, x in enumerate(leaves) if is_qarray(x) or isinstance(x, jax.ShapeDtypeStruct)
+    }
 
     def run(arrays: dict[int, Any]) -> None:
         interpret(Interpreter(log=log), *tree.unflatten(substituted(leaves, arrays)))

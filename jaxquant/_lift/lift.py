@@ -48,7 +48,9 @@ def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
 
     def on_floats(*floats: Any) -> Any:
         # Everything else is closed over, so it stays as static or as traced as it came.
-        fn, args, kwargs = tree.unflatten(substituted(leaves, dict(zip(named, floats, strict=True))))
+        fn, args, kwargs = tree.unflatten(
+            substituted(leaves, dict(zip(named, floats, strict=True)))
+        )
         return fn(*args, **kwargs)
 
     types = [compat.abstract_like(x.q.values, x.q.dtype) for x in named.values()]

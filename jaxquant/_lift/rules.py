@@ -143,7 +143,9 @@ def _split(q: QArray, *, sizes: Any, axis: int, **_: Any) -> Any:
 
 @_rule("unstack")
 def _unstack(q: QArray, *, axis: int, **_: Any) -> Any:
-    return [_squeeze(p, dimensions=(axis,)) for p in _split(q, sizes=[1] * q.shape[axis], axis=axis)]
+    return [
+        _squeeze(p, dimensions=(axis,)) for p in _split(q, sizes=[1] * q.shape[axis], axis=axis)
+    ]
 
 
 @_rule("concatenate")

@@ -66,7 +66,9 @@ def plan(
         if matching and (schemes := _schemes(matching[0], names[i], leaf.shape, uses, found)):
             choices[i] = Choice(names[i], *schemes)
 
-    notes = _passed_over(found, [names[i] for i in positions], list(arrays.values()), usages, recipe)
+    notes = _passed_over(
+        found, [names[i] for i in positions], list(arrays.values()), usages, recipe
+    )
     if not choices:
         notes.insert(0, _nothing_quantized(list(arrays.values()), any(usages.values())))
     else:
@@ -119,7 +121,9 @@ def _schemes(
     if rule.preset and products and _is_output_head(main, uses, found):
         # A head's input has a few channels hundreds of times larger than the rest. One scale per
         # row of that input would round the rest away, and a scale per word would give the large
-        # channels a coarse step. So the input stays float, and the scales go by channel.
+        # channels a coarse step. So the input stays float, and the scales go by channel, with a
+        # zero point because a table's channels are far from centred.
+        weight = dataclasses.replace(weight, symmetric=False)
         contracted, activation = [axis for axis in inner if axis not in contracted], None
     if weight.reduce_axis is None and main.stacked:
         weight = dataclasses.replace(weight, reduce_axis=tuple(inner))

@@ -42,8 +42,6 @@ def _eager(*operands: jax.Array, **params: Any) -> jax.Array:
         return _compiled(*operands, **params)
 
 
-
-
 @code_dot_p.def_abstract_eval
 def _abstract(x: Any, values: Any, *scales: Any, transposed: bool, **_: Any) -> Any:
     shape = (*x.shape[:2], values.shape[1 if transposed else 2])
@@ -64,15 +62,18 @@ def _transpose(cotangent: Any, x: Any, values: Any, *scales: Any, **params: Any)
     return result
 
 
-ad.defjvp(
-    code_dot_p,
-    lambda d_x, x, *rest, **params: code_dot_p.bind(d_x, *rest, **params),
-    None,
-    lambda d_scale, x, values, _, *rest, **params: code_dot_p.bind(
-        x, values, d_scale, *rest, **params
-    ),
-    None,
-)
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
+    """The product is linear in each of its float operands: x and the scale."""
+    terms = [
+        code_dot_p.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    ]
+    out = code_dot_p.bind(*primals, **params)
+    return out, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out).to_tangent_aval())
+
+
+ad.primitive_jvps[code_dot_p] = _jvp
 ad.primitive_transposes[code_dot_p] = _transpose
 
 

@@ -18,9 +18,7 @@ from jaxquant._ops.code_dot import code_dot
 Axes = Sequence[int]
 
 
-def dot_general(
-    lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype: Any
-) -> jax.Array:
+def dot_general(lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
     """As `lax.dot_general`, with a QArray on either side or both, giving `dtype`."""
     left_axes, right_axes = numbers[0]
     lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)

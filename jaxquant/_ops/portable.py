@@ -54,10 +54,11 @@ def direct(
 def on_cpu(x: jax.Array, values: jax.Array, *scales: jax.Array, **params: Any) -> jax.Array:
     if x.dtype != jnp.int8:
         return _by_panels(x.astype(result_dtype(x.dtype)), values, scales, **params)
-    if x.shape[1] != 1:
-        return direct(x, values, **params)
-    # JAX 0.10 is over ten times slower on one int8 row than on two.
-    return direct(jnp.pad(x, ((0, 0), (0, 1), (0, 0))), values, **params)[:, :1]
+    # XLA has a fast int8 dot only for plain operands. JAX 0.10 misses it for a single row, and any
+    # version misses it once a neighbouring transposition is folded in.
+    rows = x.shape[1]
+    x = jnp.pad(x, ((0, 0), (0, 1), (0, 0))) if rows == 1 else x
+    return lax.optimization_barrier(direct(lax.optimization_barrier(x), values, **params))[:, :rows]
 
 
 def _by_panels(

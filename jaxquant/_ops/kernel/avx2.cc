@@ -22,8 +22,9 @@ struct Avx2 {
     return pair | (pair & 0x00800080) * 0x1fe;  // Extends both signs.
   }
   static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
-    sum += (Ints)_mm256_madd_epi16((Raw)w, (Raw)x);
-    asm("" : "+x"(sum));  // Stops the compiler from regrouping the additions, which spills.
+    // As intrinsics, GCC hoists the products above the additions and spills the sums.
+    Ints product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
     return sum;
   }
 

@@ -79,13 +79,14 @@ class Driver {
  public:
   Driver(const Problem& p, const Block& b, void* scratch)
       : w_(p.w + b.col * (p.transposed ? p.k : 1)),
-        x_(static_cast<const X*>(p.x) + b.row * p.k),
+        x_(static_cast<const X*>(p.x) + b.row * p.x_stride),
         out_(static_cast<Word*>(p.out) + b.row * p.n + b.col),
         scratch_(static_cast<Vec*>(scratch)),
         rows_(b.rows),
         cols_(b.cols),
         k_(p.k),
         n_(p.n),
+        x_stride_(p.x_stride),
         transposed_(p.transposed),
         flip_(p.biased == A::kUnsignedCodes ? 0 : 0x80808080u) {}
 
@@ -132,7 +133,7 @@ class Driver {
   // Writes `quads` quads of a row of x, from k on and zero past its end.
   JQ_INLINE void PackX(int64_t row, int64_t k, int64_t quads, Word* __restrict to,
                        int64_t quad_stride, int64_t plane_stride) const {
-    const X* __restrict x = x_ + row * k_ + k;
+    const X* __restrict x = x_ + row * x_stride_ + k;
     const int64_t whole = Min(quads, (k_ - k) / 4);
     for (int64_t q = 0; q < whole; ++q) {
       JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
@@ -147,7 +148,7 @@ class Driver {
   }
 
   void Store(int64_t row, const Vec* sums) const {
-    const Word offset = A::Offset(x_ + row * k_, k_);
+    const Word offset = A::Offset(x_ + row * x_stride_, k_);
     const char* from = reinterpret_cast<const char*>(sums);
     Word* __restrict to = out_ + row * n_;
     for (int64_t col = 0, cols = cols_; col < cols; ++col) {
@@ -162,7 +163,7 @@ class Driver {
     const Driver d = *this;  // A local copy stays in registers across the stores.
     Word* xs = reinterpret_cast<Word*>(scratch_);
     for (int m = 0; m < M; ++m) {
-      const Word offset = A::Offset(x_ + m * k_, k_);
+      const Word offset = A::Offset(x_ + m * x_stride_, k_);
       for (int64_t col = 0; col < cols_; ++col) out_[m * n_ + col] = offset;
     }
     for (int64_t k = 0; k < k_; k += kStreamDepth) {
@@ -172,7 +173,8 @@ class Driver {
       for (int m = 0; m < M; ++m) PackX(m, k, vecs * kLanes, xs + m * kPlanes * plane, 1, plane);
       for (int64_t col = 0; col < d.cols_; col += kAtOnce) {
         const uint8_t* w[kAtOnce];
-        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) w[r] = d.w_ + Min(col + r, d.cols_ - 1) * d.k_ + k;
+        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) w[r] =
+            d.w_ + Min(col + r, d.cols_ - 1) * d.k_ + k;
         Vec sums[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid) __attribute__((always_inline)) {
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
@@ -230,7 +232,8 @@ class Driver {
       Ints quads[4];
       int64_t col = 0;
       for (; k + 4 <= d.k_ && col + kBytes <= d.cols_; col += kBytes) {
-        JQ_UNROLL for (int i = 0; i < 4; ++i) __builtin_prefetch(d.w_ + (k + i) * d.n_ + col + ahead);
+        JQ_UNROLL for (int i = 0; i < 4; ++i)
+            __builtin_prefetch(d.w_ + (k + i) * d.n_ + col + ahead);
         d.LoadQuads<true>(k, col, quads);
         accumulate(col, quads);
       }
@@ -323,7 +326,7 @@ class Driver {
       if (rows < M) return Tile<M - 1>(rows, steps, xs, strip, out, stride);
     }
     Vec sums[M][kTileVecs] = {};
-    _Pragma("GCC unroll 2") for (int64_t s = 0; s < steps; ++s) {
+    for (int64_t s = 0; s < steps; ++s) {
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         const Vec x = Splat(xs[m * kSteps + s]);
         JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
@@ -342,7 +345,7 @@ class Driver {
   const X* x_;
   Word* out_;
   Vec* scratch_;
-  int64_t rows_, cols_, k_, n_;
+  int64_t rows_, cols_, k_, n_, x_stride_;
   bool transposed_;
   uint32_t flip_;  // Turns stored codes into the signedness that the arithmetic takes.
 };

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 #include <thread>
+#include <utility>
 
 #include "kernel.h"
 #include "xla/ffi/api/ffi.h"
@@ -35,14 +36,19 @@ class Job {
     threads = std::clamp<int64_t>(batch * p.m * p.k * p.n / kWorkPerThread, 1, threads);
     row_blocks_ = CeilDiv(p.m, kMaxRows);
     rows_ = CeilDiv(p.m, row_blocks_);
-    // A streamed (k, n) weight is read fastest in long runs, so it gets as few blocks as it can.
-    // A short last block of rows may be streamed too, which takes any width that panels do.
-    const int64_t widest = p.m > kStreamRows ? kMaxPanelCols : kMaxStreamCols;
-    const int64_t shares = CeilDiv(threads, batch * row_blocks_);
-    const int64_t blocks = CeilDiv(CeilDiv(p.n, widest), shares) * shares;
-    cols_ = CeilDiv(CeilDiv(p.n, blocks), kColumnUnit) * kColumnUnit;
+    // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
+    // on the shape alone, which keeps float sums the same for any number of threads.
+    const bool by_rows = p.m <= kStreamRows && !p.transposed;
+    const int64_t parts = by_rows && batch == 1 ? std::clamp<int64_t>(p.k / 192, 1, 16) : 1;
+    depth_ = CeilDiv(CeilDiv(p.k, parts), 4) * 4;
+    parts_ = CeilDiv(p.k, depth_);
+    if (parts_ > 1) partial_.reset(new char[(parts_ - 1) * p.m * p.n * 4]);
+
+    const int64_t others = batch * row_blocks_ * parts_, shares = CeilDiv(threads, others);
+    const int64_t fewest = CeilDiv(p.n, by_rows ? kMaxStreamCols : kMaxPanelCols);
+    cols_ = CeilDiv(CeilDiv(p.n, CeilDiv(fewest, shares) * shares), kColumnUnit) * kColumnUnit;
     col_blocks_ = CeilDiv(p.n, cols_);
-    tasks_ = batch * row_blocks_ * col_blocks_;
+    tasks_ = others * col_blocks_;
     helpers_ = std::min(threads, tasks_) - 1;
   }
 
@@ -51,24 +57,37 @@ class Job {
   // Runs blocks until none is left. A helper that starts late finds none, and touches no buffer.
   void Work() {
     for (int64_t task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < tasks_;) {
-      const int64_t col = task % col_blocks_ * cols_;
-      const int64_t row = task / col_blocks_ % row_blocks_ * rows_;
-      const int64_t batch = task / col_blocks_ / row_blocks_;
+      const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
+      const int64_t col = digit(col_blocks_) * cols_, row = digit(row_blocks_) * rows_;
+      const int64_t part = digit(parts_), batch = task, k = part * depth_;
       Problem p = p_;
-      p.x = static_cast<const char*>(p.x) + batch * p.m * p.k * (p.integer ? 1 : 4);
-      p.w += batch * p.k * p.n;
-      p.out = static_cast<char*>(p.out) + batch * p.m * p.n * 4;
+      p.x = static_cast<const char*>(p.x) + (batch * p.m * p.k + k) * (p.integer ? 1 : 4);
+      p.w += (batch * p.k + k) * p.n;
+      p.out = part ? &partial_[(part - 1) * p.m * p.n * 4]
+                   : static_cast<char*>(p.out) + batch * p.m * p.n * 4;
+      p.k = std::min(depth_, p.k - k);
       kernel_(p, {row, std::min(rows_, p.m - row), col, std::min(cols_, p.n - col)}, Scratch());
       done_.fetch_add(1, std::memory_order_release);
     }
   }
 
   // Waits only for blocks that are already running, so a busy pool cannot deadlock it.
-  void Wait() const {
+  void Finish() const {
     while (done_.load(std::memory_order_acquire) < tasks_) std::this_thread::yield();
+    p_.integer ? AddParts<uint32_t>() : AddParts<float>();
   }
 
  private:
+  template <class Sum>
+  void AddParts() const {
+    const int64_t size = p_.m * p_.n;
+    Sum* out = static_cast<Sum*>(p_.out);
+    const Sum* from = reinterpret_cast<const Sum*>(partial_.get());
+    for (int64_t part = 1; part < parts_; ++part, from += size) {
+      for (int64_t i = 0; i < size; ++i) out[i] += from[i];
+    }
+  }
+
   static void* Scratch() {
     struct alignas(64) Memory {
       char bytes[kScratchBytes];
@@ -79,7 +98,8 @@ class Job {
 
   Kernel* kernel_;
   Problem p_;
-  int64_t rows_, cols_, row_blocks_, col_blocks_, tasks_, helpers_;
+  int64_t rows_, cols_, depth_, row_blocks_, col_blocks_, parts_, tasks_, helpers_;
+  std::unique_ptr<char[]> partial_;  // The sums of every part but the first
   std::atomic<int64_t> next_{0}, done_{0};
 };
 
@@ -102,13 +122,13 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
 
   const auto* codes = static_cast<const uint8_t*>(w.untyped_data());
   const Problem problem{
-      x.untyped_data(), codes, out->untyped_data(), xs[1], xs[2], os[2], integer, transposed,
-      biased};
+      x.untyped_data(), codes, out->untyped_data(), xs[1], xs[2], os[2], xs[2], integer,
+      transposed,       biased};
   const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
   const auto job = std::make_shared<Job>(kernel, problem, xs[0], threads);
   for (int64_t i = 0; i < job->helpers(); ++i) pool.Schedule([job] { job->Work(); });
   job->Work();
-  job->Wait();
+  job->Finish();
   return ffi::Error::Success();
 }
 

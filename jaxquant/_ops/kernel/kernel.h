@@ -6,13 +6,14 @@
 
 namespace jaxquant {
 
-// out[m, n] = sum over k of x[m, k] * w[k, n], all dense and row-major. There are no scales here:
+// out[m, n] = sum over k of x[m, k] * w[k, n], all row-major. There are no scales here:
 // XLA fuses those into the operations on either side.
 struct Problem {
   const void* x;  // float, or int8 when `integer`
   const uint8_t* w;
   void* out;  // float, or int32 when `integer`
   int64_t m, k, n;
+  int64_t x_stride;  // More than k when this is one part of a longer sum
   bool integer;
   bool transposed;  // w is stored (n, k)
   bool biased;      // w is uint8 and stands for its value less 128

@@ -1,0 +1,73 @@
+"""GPT-2 under each preset, beside float32: size, accuracy, compile time and decoding speed."""
+
+import functools
+import pathlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxquant as jq
+from measuring import machine, median_seconds
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+import gpt2_model as gpt2
+
+SCORED_TOKENS, NEW_TOKENS = 4096, 64
+
+
+def timed(run: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(run()), time.perf_counter() - start
+
+
+def compile_generator(weights: Any, prompt: jax.Array) -> Any:
+    jax.clear_caches()
+    generate = gpt2.generator(jq.lift(gpt2.forward), NEW_TOKENS)
+    return generate.lower(weights, prompt, jax.random.key(0)).compile()
+
+
+def main() -> None:
+    params, tokenizer = gpt2.load()
+    tokens = tokenizer.encode(gpt2.prose()).ids[:SCORED_TOKENS]
+    prompt = jnp.array(tokens[:4])
+    models, rows = {"float32": params}, {"quantize_params, s": {"float32": 0.0}}
+    for preset in ("w8", "w8a8"):
+        run = functools.partial(jq.quantize_params, gpt2.forward, params, prompt, recipe=preset)
+        jax.clear_caches()
+        models[preset], rows["quantize_params, s"][preset] = timed(run)
+
+    size = lambda tree: sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6
+    rows["size, MB"] = {name: size(weights) for name, weights in models.items()}
+    score = jax.jit(lambda weights, tokens: jq.lift(gpt2.forward)(weights, tokens)[0])
+    reference = functools.partial(score, params)
+    rows[f"mean KL, {len(tokens)} tokens"] = {
+        name: gpt2.mean_kl(reference, functools.partial(score, weights), tokens)
+        for name, weights in models.items()
+    }
+
+    compiled, seconds = {}, {name: [] for name in models}
+    for name in [*models] * 3:
+        compiled[name], spent = timed(functools.partial(compile_generator, models[name], prompt))
+        seconds[name].append(spent)
+    rows["trace and compile, s"] = {name: statistics.median(s) for name, s in seconds.items()}
+    rows["temporaries, MB"] = {
+        name: fn.memory_analysis().temp_size_in_bytes / 1e6 for name, fn in compiled.items()
+    }
+    key = jax.random.key(0)
+    runs = {name: functools.partial(compiled[name], models[name], prompt, key) for name in models}
+    rows["tokens a second"] = {name: NEW_TOKENS / s for name, s in median_seconds(runs, 5).items()}
+
+    print(f"{machine()}\n\n{'':24}" + "".join(f"{name:>18}" for name in models))
+    for label, row in rows.items():
+        base = row["float32"]
+        cells = [f"{x:.3g}" + (f" ({x / base:.3g}x)" if base else "") for x in row.values()]
+        print(f"{label:24}" + "".join(f"{cell:>18}" for cell in cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from oracles import assert_close, uneven
+
+import jaxquant as jq
+
+X, STACK = uneven(4, 8), uneven(3, 8, 8) / 3
+MESH = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+@jax.custom_vjp
+def odd_vjp(x, w):
+    return x @ w
+
+
+odd_vjp.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (5 * g @ r[1].T, 7 * r[0].T @ g))
+
+
+@jax.custom_jvp
+def odd_jvp(x, w, count):
+    return x @ w, count + 1
+
+
+odd_jvp.defjvp(lambda p, t: (odd_jvp(*p), (5 * t[0] @ p[1] + 7 * p[0] @ t[1], t[2])))
+
+
+def carried(w, x):
+    step = jax.jit(lambda state: (state[0], layer(state[1], state[0])))
+    return lax.scan(lambda state, _: (step(state), None), (w[0], x), length=2)[0][1]
+
+
+def nested(w, x):
+    inner = jax.checkpoint(lambda x, w: lax.cond(x[0, 0] > 0, layer, lambda x, w: x @ w, x, w))
+    return lax.scan(lambda x, w: (jax.jit(inner)(x, w), x), x, w)[1]
+
+
+def sharded(specs, out, fn):
+    return lambda w, x: jax.shard_map(fn, mesh=MESH, in_specs=specs, out_specs=out)(x, w[0])
+
+
+DIFFERENTIABLE = {
+    "jit": lambda w, x: jax.jit(layer)(x, w[1]),
+    "scan": lambda w, x: lax.scan(lambda x, w: (layer(x, w), None), x, w)[0],
+    "scan back": lambda w, x: lax.scan(lambda x, w: (layer(x, w), x), x, w, reverse=True, unroll=2)[
+        1
+    ],
+    "scan of none": lambda w, x: lax.scan(lambda x, w: (layer(x, w), None), x, w[:0])[0],
+    "scan constant": lambda w, x: lax.map(lambda row: layer(row, w[0]), x),
+    "scan carry": carried,
+    "fori": lambda w, x: lax.fori_loop(0, 3, lambda i, x: layer(x, w[i]), x),
+    "switch": lambda w, x: lax.switch(x.argmax() % 2, [layer, lambda x, w: x @ w], x, w[2]),
+    "by platform": lambda w, x: lax.platform_dependent(x, w[0], tpu=jnp.dot, default=layer),
+    "checkpoint": lambda w, x: jax.checkpoint(layer)(x, w[0]),
+    "nested": nested,
+    "experts": lambda w, x: jnp.einsum("tk,tkn->tn", x, w[jnp.array([2, 0, 0, 1])]),
+    "custom_vjp": lambda w, x: odd_vjp(x, w[0]),
+    "custom_jvp": lambda w, x: odd_jvp(x, w[0], jnp.int32(1))[0],
+    "custom_vjp in scan": lambda w, x: lax.scan(lambda x, w: (odd_vjp(x, w), None), x, w)[0],
+    "shard rows": sharded((jax.P("x"), jax.P()), jax.P("x"), layer),
+    "shard columns": sharded((jax.P(), jax.P(None, "x")), jax.P(None, "x"), layer),
+    "shard the sum": sharded(
+        (jax.P(None, "x"), jax.P("x")), jax.P(), lambda x, w: lax.psum(x @ w, "x")
+    ),
+    "constraint": lambda w, x: (
+        x @ lax.with_sharding_constraint(w[0], jax.NamedSharding(MESH, jax.P("x")))
+    ),
+}
+
+
+def until_large(w, x):
+    step = lambda state: (state[0] + 1, state[1], layer(state[2], state[1]))
+    return lax.while_loop(lambda state: state[0] < 3, step, (x.sum(), w[0], x))[2]
+
+
+MODELS = {
+    **DIFFERENTIABLE,
+    "while": lambda w, x: until_large(w, x / 1000),
+    "batched while": lambda w, x: jax.vmap(until_large, (None, 0))(w, x),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_are_found_and_stay_quantized(name):
+    fn = MODELS[name]
+    q = jq.quantize_params(fn, STACK, X)
+    assert q.scale.shape == (3, 1, 8)
+    expected, lifted = fn(q.dequantize(), X), jq.lift(fn, strict=True)
+    assert_close(lifted(q, X), expected)
+    assert_close(jax.jit(lifted)(q, X), expected)
+    assert ("w/dot_general", True) in {
+        (f"w/{u.primitive}", u.quantized) for u in jq.explain(fn, q, X)
+    }
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_gradients_equal_those_of_the_floats(name, wrap):
+    loss = lambda w, x: jnp.sin(DIFFERENTIABLE[name](w, x)).sum()
+    scheme = jq.Scheme(reduce_axis=1)
+    q = jq.quantize(STACK, scheme)
+    expected = jax.jit(jax.grad(loss, (0, 1)))(q.dequantize(), X)
+    assert_close(jax.grad(wrap(jq.lift(loss)), 1)(q, X), expected[1])
+    assert_close(jq.grad(wrap(jq.lift(loss)), (0, 1))(q.with_grad(True), X), expected)
+    from_floats = lambda w, x: jq.lift(loss)(jq.quantize(w, scheme), x)
+    assert_close(jax.grad(wrap(from_floats), (0, 1))(STACK, X), expected)
+
+
+@pytest.mark.parametrize("scheme", [jq.Scheme(), jq.Scheme(reduce_axis=0, group_size=2)], ids=str)
+def test_scan_over_an_axis_that_shares_scales(scheme):
+    q, fn = jq.quantize(STACK, scheme), MODELS["scan"]
+    assert_close(jq.lift(fn, strict=True)(q, X), fn(q.dequantize(), X))
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda w: lax.fori_loop(0, 2, lambda _, w: w @ w, w), "the loop changes it"),
+        (lambda w: lax.cond(X[0, 0] > 0, lambda: w.T, lambda: w * 2), "a branch returns it"),
+    ],
+)
+def test_what_control_flow_dequantizes_is_reported(fn, reason):
+    q = jq.quantize(STACK[0])
+    assert_close(jq.lift(fn)(q), fn(q.dequantize()))
+    assert reason in str(jq.explain(fn, q))

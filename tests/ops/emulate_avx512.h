@@ -1,0 +1,31 @@
+// Stands SIMDe in for the AVX-512 intrinsics that avx512_vnni.cc uses.
+#include <immintrin.h>
+#include <simde/x86/avx512.h>
+
+#include <cstdint>
+
+// Not in every release of SIMDe; this follows Intel's definition of vpdpbusd.
+inline simde__m512i EmulatedDpbusd(simde__m512i sum, simde__m512i a, simde__m512i b) {
+  typedef uint32_t Sums __attribute__((vector_size(64)));
+  typedef uint8_t Unsigned __attribute__((vector_size(64)));
+  typedef int8_t Signed __attribute__((vector_size(64)));
+  Sums out = (Sums)sum;
+  for (int i = 0; i < 64; ++i) out[i / 4] += ((Unsigned)a)[i] * ((Signed)b)[i];
+  return (simde__m512i)out;
+}
+
+#undef _mm512_shuffle_i32x4
+#undef _mm512_inserti32x4
+#define __m512i simde__m512i
+#define _mm512_dpbusd_epi32 EmulatedDpbusd
+#define _mm512_castsi128_si512 simde_mm512_castsi128_si512
+#define _mm512_inserti32x4 simde_mm512_inserti32x4
+#define _mm512_shuffle_i32x4 simde_mm512_shuffle_i32x4
+#define _mm512_unpackhi_epi8 simde_mm512_unpackhi_epi8
+#define _mm512_unpacklo_epi8 simde_mm512_unpacklo_epi8
+#define _mm512_unpackhi_epi16 simde_mm512_unpackhi_epi16
+#define _mm512_unpacklo_epi16 simde_mm512_unpacklo_epi16
+#define _mm512_unpackhi_epi32 simde_mm512_unpackhi_epi32
+#define _mm512_unpacklo_epi32 simde_mm512_unpacklo_epi32
+#define _mm512_unpackhi_epi64 simde_mm512_unpackhi_epi64
+#define _mm512_unpacklo_epi64 simde_mm512_unpacklo_epi64

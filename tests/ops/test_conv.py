@@ -1,0 +1,56 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from oracles import assert_close, uneven
+
+import jaxquant as jq
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+conv = functools.partial(
+    lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=NHWC
+)
+transposed = functools.partial(lax.conv_transpose, strides=(2, 2), padding="SAME")
+CONVS = {
+    "plain": (conv, (3, 3, 4, 6), 3),
+    "strided": (functools.partial(conv, window_strides=(2, 3)), (3, 2, 4, 6), 3),
+    "dilated": (functools.partial(conv, rhs_dilation=(2, 2)), (3, 3, 4, 6), 3),
+    "grouped": (functools.partial(conv, feature_group_count=2), (3, 3, 2, 6), 3),
+    "depthwise": (functools.partial(conv, feature_group_count=4), (3, 3, 1, 4), 3),
+    "batch groups": (functools.partial(conv, batch_group_count=2), (3, 3, 4, 6), 3),
+    "channels first": (functools.partial(conv, dimension_numbers=None), (5, 7, 3, 3), 0),
+    "transposed": (transposed, (3, 3, 4, 6), 3),
+    "flipped": (functools.partial(transposed, transpose_kernel=True), (3, 3, 6, 4), 2),
+}
+X = uneven(2, 7, 8, 4)
+
+
+@pytest.mark.parametrize("name", CONVS)
+@pytest.mark.parametrize("recipe", ["w8", "w8a8"])
+def test_values_and_gradients_equal_those_of_fake_quantize(name, recipe):
+    op, shape, features = CONVS[name]
+    layer, w = lambda w, x: op(x, w), uneven(*shape)
+    q = jq.quantize_params(layer, w, X, recipe=recipe)
+    assert q.scale.shape == tuple(n if a == features else 1 for a, n in enumerate(shape))
+    per_example = jq.Scheme(reduce_axis=(1, 2, 3))
+    fake = lambda w, x: op(jq.fake_quantize(x, per_example) if recipe == "w8a8" else x, w)
+    lifted = jq.lift(layer, strict=True)
+    assert_close(lifted(q, X), fake(q.dequantize(), X))
+    grads = lambda fn, w: jax.jit(jq.grad(lambda w, x: (fn(w, x) ** 2).sum(), (0, 1)))(w, X)
+    expected = grads(fake, q.dequantize())
+    assert_close(grads(lifted, q)[1], expected[1])
+    assert_close(grads(lifted, q.with_grad(True)), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduce_axis": 3}, {"reduce_axis": 2, "group_size": 3}])
+def test_affine_operands_pad_with_true_zeros(options):
+    scheme = jq.Scheme("uint8", symmetric=False, **options)
+    x, w = jq.quantize(X, scheme), jq.quantize(uneven(3, 3, 4, 6), scheme)
+    assert_close(jq.lift(conv, strict=True)(x, w), conv(x.dequantize(), w.dequantize()))
+
+
+def test_float16_does_not_overflow_on_codes():
+    x, w = jnp.full((1, 3, 3, 64), 8, jnp.float16), jnp.full((3, 3, 64, 1), 0.125, jnp.float16)
+    assert jq.lift(conv)(x, jq.quantize(w)).tolist() == conv(x, w).tolist()
