@@ -33,12 +33,13 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 set(src jaxquant/_ops/kernel)
-add_library(kernel MODULE ${src}/handler.cc ${src}/avx2.cc ${src}/avx512_vnni.cc)
-set_source_files_properties(${src}/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+set(avx2_sources ${src}/avx2.cc ${src}/quantize_rows.cc)
+add_library(kernel MODULE ${src}/handler.cc ${avx2_sources} ${src}/avx512_vnni.cc)
+set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
 set_source_files_properties(${src}/avx512_vnni.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
 target_include_directories(kernel SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_compile_features(kernel PRIVATE cxx_std_17)
-target_compile_options(kernel PRIVATE -O3 -ffp-contract=fast)
+target_compile_options(kernel PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)
 set_target_properties(kernel PROPERTIES OUTPUT_NAME libjaxquant PREFIX "" SUFFIX ".so"
                       CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 install(TARGETS kernel LIBRARY DESTINATION jaxquant/_ops)

@@ -59,9 +59,7 @@ def main() -> None:
     params, x = load_weights("timm/resnet18.a1_in1k"), crops()
     for recipe in ("w8", "w8a8"):
         size, snr, agree = compare(params, x, recipe)
-        print(
-            f"{recipe:5} {size:.1%} of the size, logits at {snr:.1f} dB, {agree}/{len(x)} labels kept"
-        )
+        print(f"{recipe:5} size {size:.1%}, logits at {snr:.1f} dB, {agree}/{len(x)} labels kept")
 
 
 if __name__ == "__main__":

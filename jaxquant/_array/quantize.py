@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxquant._array import blocks, checks, codes, taps
 from jaxquant._array.qarray import Meta, QArray, rebuild
@@ -45,6 +44,7 @@ def quantize(
     """
     call, operands = _prepare(x, scheme, scale, zero_point, key)
     x, scale, zero_point, key = operands
+    tap: Any
     if taps.is_traced(x, scale):
         values, tap = _quantize(call, *operands)
     else:
@@ -107,16 +107,13 @@ def _quantize(call: _Call, x: jax.Array, *parameters: Any) -> tuple[jax.Array, j
     return values, (values * 0).astype(x.dtype)
 
 
-def _quantize_forward(call: _Call, *primals: Any) -> tuple[Any, Any]:
+def _quantize_forward(call: _Call, *operands: Any) -> tuple[Any, Any]:
     call.differentiated = True
-    operands = custom_vjp_primal_tree_values(primals)
     return _quantize(call, *operands), operands if call.may_clip else None
 
 
 def _quantize_backward(call: _Call, operands: Any, cotangents: Any) -> tuple[Any, ...]:
     cotangent = cotangents[1]
-    if taps.is_zero(cotangent):
-        return None, None, None, None
     if operands is None:
         return cotangent, None, None, None
     x, scale, zero_point, key = operands
@@ -126,7 +123,7 @@ def _quantize_backward(call: _Call, operands: Any, cotangents: Any) -> tuple[Any
     return jnp.where(inside, cotangent, 0), d_scale.astype(scale.dtype), None, None
 
 
-_quantize.defvjp(_quantize_forward, _quantize_backward, symbolic_zeros=True)
+_quantize.defvjp(_quantize_forward, _quantize_backward)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -137,16 +134,13 @@ def _fake_quantize(call: _Call, x: jax.Array, *parameters: Any) -> jax.Array:
     return jnp.where(jnp.isnan(x), x, y)
 
 
-@functools.partial(_fake_quantize.defjvp, symbolic_zeros=True)
+@_fake_quantize.defjvp
 def _fake_quantize_jvp(call: _Call, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     x, scale, zero_point, key = primals
     d_x, d_scale = tangents[:2]
     y = _fake_quantize(call, *primals)
-    d_y = jnp.zeros_like(y) if taps.is_zero(d_x) else d_x
-    if call.may_clip:
-        inside, slope = codes.slopes(x, scale, zero_point, key, call.scheme)
-        d_y = jnp.where(inside, d_y, 0)
-        if not taps.is_zero(d_scale):
-            d_scale = blocks.expand(d_scale, x.shape, call.scheme.group_size)
-            d_y += (slope * d_scale.astype(slope.dtype)).astype(y.dtype)
-    return y, d_y
+    if not call.may_clip:
+        return y, d_x
+    inside, slope = codes.slopes(x, scale, zero_point, key, call.scheme)
+    d_scale = blocks.expand(d_scale, x.shape, call.scheme.group_size).astype(slope.dtype)
+    return y, jnp.where(inside, d_x, 0) + (slope * d_scale).astype(y.dtype)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import operator
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import numpy as np
 
 from jaxquant._array.calibration import MinMax
 
-CONTRACTING = "contracting"
+CONTRACTING: Final = "contracting"
 CODE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._array import blocks, codes
 
@@ -32,14 +32,19 @@ def is_blank(tap: Any) -> bool:
     return isinstance(tap, np.ndarray) and not any(tap.strides)
 
 
-@jax.custom_vjp
+@jax.jit  # An eager shard_map refuses symbolic zeros outside one.
 def tripwire(scale: jax.Array, tap: jax.Array) -> jax.Array:
     """The scale, for a QArray that leaves its tap behind: a cotangent for it is an error."""
+    return _tripwire(scale, tap)
+
+
+@jax.custom_vjp
+def _tripwire(scale: jax.Array, tap: jax.Array) -> jax.Array:
     return scale
 
 
 def _tripwire_forward(scale: Any, tap: Any) -> tuple[jax.Array, None]:
-    return tripwire(scale.value, tap.value), None
+    return _tripwire(scale.value, tap.value), None
 
 
 def _tripwire_backward(_: None, cotangent: Any) -> tuple[None, None]:
@@ -54,7 +59,7 @@ def _tripwire_backward(_: None, cotangent: Any) -> tuple[None, None]:
     )
 
 
-tripwire.defvjp(_tripwire_forward, _tripwire_backward, symbolic_zeros=True)
+_tripwire.defvjp(_tripwire_forward, _tripwire_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -66,15 +71,13 @@ def dequantize(
 
 
 def _dequantize_forward(group_size: int | None, dtype: Any, *primals: Any) -> tuple[Any, Any]:
-    values, scale, zero_point, tap = custom_vjp_primal_tree_values(primals)
+    values, scale, zero_point, tap = primals
     # Calling the function itself keeps this rule in force for higher derivatives.
     x = dequantize(group_size, dtype, values, scale, zero_point, tap)
     return x, (values, scale, zero_point) if tap is None else None
 
 
 def _dequantize_backward(group_size: int | None, dtype: Any, saved: Any, cotangent: Any) -> Any:
-    if is_zero(cotangent):
-        return None, None, None, None
     if saved is None:
         return None, None, None, cotangent
     values, scale, zero_point = saved
@@ -83,4 +86,4 @@ def _dequantize_backward(group_size: int | None, dtype: Any, saved: Any, cotange
     return None, blocks.sum_blocks(terms, scale.shape, group_size).astype(scale.dtype), None, None
 
 
-dequantize.defvjp(_dequantize_forward, _dequantize_backward, symbolic_zeros=True)
+dequantize.defvjp(_dequantize_forward, _dequantize_backward)

@@ -173,7 +173,7 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         axis_names=eqn.params["newly_manual_axes"],
         check_vma=eqn.params["check_vma"],
     )
-    return list(mapped(*operands))
+    return list(jax.jit(mapped)(*operands))
 
 
 def _varying_alike(x: Any) -> Any:

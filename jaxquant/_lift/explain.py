@@ -39,7 +39,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     }
 
     def run(arrays: dict[int, Any]) -> None:
-        interpret(Interpreter(log=log), *tree.unflatten(substituted(leaves, arrays)))
+        interpret(Interpreter(log=log), *substituted(tree, leaves, arrays))
 
     jax.eval_shape(run, arrays)
     return Explanation(log)

@@ -9,9 +9,11 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._array import taps
-from jaxquant._array.qarray import QArray, carrying_taps
+from jaxquant._array.checks import is_float
+from jaxquant._array.qarray import QArray, carrying_taps, dequantize, rebuild
 from jaxquant._lift import compat, control_flow, rules
 from jaxquant._lift.values import Named, unnamed
+from jaxquant._ops.derivative import substitute_value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Interpreter:
         return [read(atom) for atom in jaxpr.outvars]
 
     def run_compiled(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-        """As `run` under `jit`. Traced codes are inlined, so that their transpositions fold away."""
+        """As `run` under `jit`. Traced codes are inlined, so that transpositions fold away."""
         codes = [arg.q.values for arg in args if isinstance(arg, Named)]
         if self.log is not None or taps.is_traced(codes):
             return self.run(jaxpr, args)
@@ -93,6 +95,8 @@ class Interpreter:
                     self._record(arg, eqn, True, "quantized rule")
                 name = "+".join(dict.fromkeys(arg.name for arg in named))
                 outs = _checked(eqn, rule, out if primitive.multiple_results else [out])
+                if rules.is_registered(primitive, rule):
+                    outs = _with_float_derivative(eqn, list(map(unnamed, args)), outs)
                 return [Named(x, name) if isinstance(x, QArray) else x for x in outs]
         if recurse is not None:
             return recurse(self, eqn, args)
@@ -102,6 +106,19 @@ class Interpreter:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run_jitted(interpreter: Interpreter, jaxpr: Any, version: int, args: list[Any]) -> list[Any]:
     return interpreter.run(jaxpr, args)
+
+
+def _with_float_derivative(eqn: JaxprEqn, operands: list[Any], outs: list[Any]) -> list[Any]:
+    """Reconnects taps around a user's rule, which may have read the codes and so bypassed them."""
+    if not any(isinstance(x, QArray) and taps.is_traced(x._tap) for x in operands):
+        return outs
+
+    def reconnected(out: Any, floats: jax.Array) -> Any:
+        if isinstance(out, QArray):
+            return rebuild(out.with_grad(False), tap=floats, requires_grad=True)
+        return substitute_value(floats, out) if is_float(out.dtype) else out
+
+    return list(map(reconnected, outs, compat.bind(eqn, dequantize(operands))))
 
 
 def _checked(eqn: JaxprEqn, rule: Any, outs: Any) -> Any:

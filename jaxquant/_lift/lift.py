@@ -22,8 +22,8 @@ def lift(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
     its own QArrays are lifted too.
 
     Example:
-        >>> w = jq.quantize(jnp.eye(2), jq.Scheme(reduce_axis=0))
-        >>> jq.lift(lambda w, x: x @ w)(w, jnp.array([3.0, 4.0])).round(3).tolist()
+        >>> w = jq.quantize(jnp.eye(2), scale=0.5)
+        >>> jq.lift(lambda w, x: x @ w)(w, jnp.array([3.0, 4.0])).tolist()
         [3.0, 4.0]
     """
     if not callable(fn):
@@ -48,9 +48,7 @@ def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
 
     def on_floats(*floats: Any) -> Any:
         # Everything else is closed over, so it stays as static or as traced as it came.
-        fn, args, kwargs = tree.unflatten(
-            substituted(leaves, dict(zip(named, floats, strict=True)))
-        )
+        fn, args, kwargs = substituted(tree, leaves, dict(zip(named, floats, strict=True)))
         return fn(*args, **kwargs)
 
     types = [compat.abstract_like(x.q.values, x.q.dtype) for x in named.values()]
@@ -58,8 +56,9 @@ def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
     return rebuild_output(map(unnamed, interpreter.run(jaxpr, list(named.values()))))
 
 
-def substituted(leaves: list[Any], replacements: dict[int, Any]) -> list[Any]:
-    return [replacements.get(i, leaf) for i, leaf in enumerate(leaves)]
+def substituted(tree: Any, leaves: list[Any], replacements: dict[int, Any]) -> Any:
+    """Unflattens `leaves`, with those at some positions replaced."""
+    return tree.unflatten([replacements.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def trace(fn: Callable[..., Any], types: list[Any]) -> tuple[Any, Callable[[Any], Any]]:
@@ -69,12 +68,12 @@ def trace(fn: Callable[..., Any], types: list[Any]) -> tuple[Any, Callable[[Any]
     def flat(*args: Any) -> list[Any]:
         leaves, tree = jax.tree.flatten(fn(*args))
         traced = [i for i, leaf in enumerate(leaves) if taps.is_traced(leaf)]
-        outputs[:] = tree, traced, substituted(leaves, dict.fromkeys(traced))
+        outputs[:] = tree, traced, [None if taps.is_traced(leaf) else leaf for leaf in leaves]
         return [leaves[i] for i in traced]
 
     def rebuild_output(values: Any) -> Any:
         tree, traced, static = outputs
-        return tree.unflatten(substituted(static, dict(zip(traced, values, strict=True))))
+        return substituted(tree, static, dict(zip(traced, values, strict=True)))
 
     return jax.make_jaxpr(flat)(*types), rebuild_output
 

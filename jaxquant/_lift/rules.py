@@ -45,6 +45,10 @@ def rules_for(primitive: Primitive) -> list[Callable[..., Any]]:
     return [*_REGISTERED.get(primitive, ()), *([built_in] if built_in else [])]
 
 
+def is_registered(primitive: Primitive, rule: Callable[..., Any]) -> bool:
+    return rule in _REGISTERED.get(primitive, ())
+
+
 def registry_version() -> int:
     return sum(map(len, _REGISTERED.values()))
 
@@ -86,7 +90,7 @@ def gather_codes(q: QArray, indices: jax.Array, **params: Any) -> Any:
 
 
 def is_lookup(slice_sizes: tuple[int, ...]) -> bool:
-    """Whether a gather takes vectors, which are activations, and not matrices, which are weights."""
+    """Whether a gather takes vectors (activations), and not matrices (weights)."""
     return sum(size > 1 for size in slice_sizes) <= 1
 
 

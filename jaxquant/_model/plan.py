@@ -101,7 +101,7 @@ def _survey(fn: Any, params: Any, args: Any, kwargs: Any, positions: list[int]) 
 
     def call(*arrays: Any) -> Any:
         replacements = dict(zip(traced, arrays, strict=True))
-        params, args, kwargs = tree.unflatten(substituted(leaves, replacements))
+        params, args, kwargs = substituted(tree, leaves, replacements)
         return fn(params, *args, **kwargs)
 
     abstract = lambda x: compat.abstract_like(x.values, x.dtype) if is_qarray(x) else x
@@ -125,6 +125,9 @@ def _schemes(
         # zero point because a table's channels are far from centred.
         weight = dataclasses.replace(weight, symmetric=False)
         contracted, activation = [axis for axis in inner if axis not in contracted], None
+    if rule.preset and main.kind == "conv":
+        # Filters are lopsided, and here a zero point costs no time.
+        weight = dataclasses.replace(weight, symmetric=False)
     if weight.reduce_axis is None and main.stacked:
         weight = dataclasses.replace(weight, reduce_axis=tuple(inner))
     weight = resolved(weight, contracted, shape)

@@ -50,7 +50,7 @@ def quantize_params(
         if key not in done:
             done[key] = _quantize_weight(leaves[i], choice)
         weights[i] = done[key]
-    return tree.unflatten(substituted(leaves, weights))
+    return substituted(tree, leaves, weights)
 
 
 def _quantize_weight(leaf: Any, choice: Choice) -> QArray:

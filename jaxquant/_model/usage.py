@@ -96,7 +96,7 @@ class _Walker:
         def read(atom: Any) -> _Value:
             if not isinstance(atom, core.Literal):
                 return env[atom]
-            return self.new_leaf(atom.aval) if atom.aval.shape else []
+            return self.new_leaf(atom.aval) if getattr(atom.aval, "shape", ()) else []
 
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))

@@ -1,16 +1,18 @@
 """What dots and convolutions share: quantizing a weight's input, and the product's derivative."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxquant._array.qarray import Operand, QArray, dequantize, rebuild
+from jaxquant._array.qarray import Meta, Operand, QArray, dequantize, rebuild
 from jaxquant._array.quantize import quantize
-from jaxquant._array.scheme import CONTRACTING, Scheme
+from jaxquant._array.scheme import CONTRACTING, Scheme, reduced_axes, scale_shape
 from jaxquant._ops.derivative import with_derivative
+from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows_p
 
 
 def resolved(scheme: Scheme, contracted: Sequence[int], shape: tuple[int, ...]) -> Scheme:
@@ -28,7 +30,19 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     """`x`, quantized if it is float and `weight` has an activation scheme."""
     if isinstance(x, QArray) or not isinstance(weight, QArray) or weight._meta.activation is None:
         return x
-    q = quantize(lax.stop_gradient(x), resolved(weight._meta.activation, contracted, x.shape))
+    scheme, fixed = resolved(weight._meta.activation, contracted, x.shape), lax.stop_gradient(x)
+    shared = reduced_axes(scheme, x.shape)
+    rows = x.ndim - len(shared)
+    if dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW and shared == tuple(
+        range(rows, x.ndim)
+    ):
+        values, scale = quantize_rows_p.bind(
+            fixed.reshape(*x.shape[:rows], math.prod(x.shape[rows:]))
+        )
+        scale = scale.reshape(scale_shape(scheme, x.shape))
+        q = QArray(values.reshape(x.shape), scale, None, Meta(scheme, x.dtype))
+    else:
+        q = quantize(fixed, scheme)
     # Nothing is clipped, so x itself has the tap's derivative, in forward mode too.
     return rebuild(q, tap=x, requires_grad=True)
 

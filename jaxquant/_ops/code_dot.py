@@ -1,6 +1,5 @@
 """The primitive under every quantized dot, with its derivatives, batching and lowerings."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxquant._ops import native, portable
 
 code_dot_p = Primitive("quantized_dot")
+code_dot_p.def_impl(native.eager(code_dot_p))
 
 
 def code_dot(
@@ -29,17 +29,6 @@ def code_dot(
     """
     params = {"transposed": transposed, "group_size": group_size, "precision": precision}
     return code_dot_p.bind(x, values, *scales, **params)
-
-
-@functools.partial(jax.jit, static_argnames=("transposed", "group_size", "precision"))
-def _compiled(*operands: jax.Array, **params: Any) -> jax.Array:
-    return code_dot_p.bind(*operands, **params)
-
-
-@code_dot_p.def_impl
-def _eager(*operands: jax.Array, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
 
 
 @code_dot_p.def_abstract_eval
@@ -94,28 +83,14 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
 batching.primitive_batchers[code_dot_p] = _batch
 
 
-def _is_partitioned(context: Any) -> bool:
-    """Whether XLA will split this operation over devices, which it can do only for a plain dot."""
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape
-        return any(size > 1 for name, size in sizes.items() if name not in context.manual_axes)
-    return context.num_devices > 1
-
-
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    module = ctx.module_context
-    x, values, *scales = ctx.avals_in
-    if 0 in x.shape + values.shape or _is_partitioned(module.axis_context):
+    types: Any = ctx.avals_in
+    if any(0 in x.shape for x in types) or native.is_partitioned(ctx):
         fun: Any = portable.direct
-    elif (
-        scales
-        or x.dtype == jnp.float64
-        or module.lowering_parameters.for_export
-        or (kernel := native.cpu_kernel()) == native.PORTABLE
-    ):
-        fun = portable.on_cpu
-    else:
+    elif len(operands) == 2 and (kernel := native.kernel_for(ctx)):
         fun, params = native.dot, {"transposed": params["transposed"], "kernel": kernel}
+    else:
+        fun = portable.on_cpu
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 

@@ -12,7 +12,7 @@ from jaxquant._array.qarray import Operand, QArray, carrying_taps, group_size, r
 def with_derivative(
     fn: Callable[..., Any], tangent: Callable[[Any, Any, Any], Any], operands: Sequence[Operand]
 ) -> Any:
-    """`fn(*operands)`, whose tangent is `tangent(result, operands, their float tangents or None)`."""
+    """`fn(*operands)`, with the tangent `tangent(result, operands, float tangents or None)`."""
 
     def whole(operands: Any, hints: Any) -> list[Operand]:
         pairs = zip(operands, hints, strict=True)
@@ -30,6 +30,15 @@ def with_derivative(
     # Flattening drops a QArray's transposition, so that is passed beside it.
     hints = [x._transposed if isinstance(x, QArray) else None for x in operands]
     return call(carrying_taps(list(operands)), hints)
+
+
+@jax.custom_jvp
+def substitute_value(x: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `x`."""
+    return value
+
+
+substitute_value.defjvp(lambda primals, tangents: (substitute_value(*primals), tangents[0]))
 
 
 def _float_tangent(x: Operand, tangent: Any) -> jax.Array | None:

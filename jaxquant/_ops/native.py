@@ -5,15 +5,19 @@ import functools
 import os
 import pathlib
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 PORTABLE = "portable"
 _KERNELS = ("avx512_vnni", "avx2")  # Best first.
 _VARIABLE = "JAXQUANT_CPU_KERNEL"
 _LIBRARY = "libjaxquant.so"
-_TARGET = "jaxquant_dot"
+_HANDLERS = {"jaxquant_dot": "JaxquantDot", "jaxquant_quantize_rows": "JaxquantQuantizeRows"}
 _ABI = 1
 
 
@@ -30,7 +34,8 @@ def cpu_kernel() -> str:
     if name and name not in kernels:
         cause = "cannot run here" if name in _KERNELS else "is not the name of a kernel"
         raise ValueError(
-            f"{_VARIABLE} is {name!r}, which {cause}. Unset it, or choose from {', '.join(kernels)}."
+            f"{_VARIABLE} is {name!r}, which {cause}. "
+            f"Unset it, or choose from {', '.join(kernels)}."
         )
     return name or kernels[0]
 
@@ -51,7 +56,8 @@ def available_kernels() -> tuple[str, ...]:
             stacklevel=2,
         )
         return (PORTABLE,)
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.JaxquantDot), platform="cpu")
+    for target, symbol in _HANDLERS.items():
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[symbol]), platform="cpu")
     return (*kernels, PORTABLE)
 
 
@@ -71,11 +77,45 @@ def _load() -> ctypes.CDLL:
     return library
 
 
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will split this operation over devices, which it cannot do to a custom call."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return any(size > 1 for name, size in sizes.items() if name not in context.manual_axes)
+    return context.num_devices > 1
+
+
+def kernel_for(ctx: mlir.LoweringRuleContext) -> str | None:
+    """The native kernel for an operation that is being lowered, or None to use XLA's operations."""
+    operands: Any = ctx.avals_in
+    if ctx.module_context.lowering_parameters.for_export or is_partitioned(ctx):
+        return None
+    if any(x.size == 0 or x.dtype == jnp.float64 for x in operands):
+        return None
+    return None if (kernel := cpu_kernel()) == PORTABLE else kernel
+
+
+def eager(primitive: Primitive) -> Callable[..., Any]:
+    """Runs a primitive outside `jit` by compiling its lowering."""
+    compiled = jax.jit(lambda params, *xs: primitive.bind(*xs, **dict(params)), static_argnums=0)
+
+    def run(*operands: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *operands)
+
+    return run
+
+
+def quantize_rows(x: jax.Array, results: list[Any]) -> Any:
+    return jax.ffi.ffi_call("jaxquant_quantize_rows", results)(x.astype(jnp.float32))
+
+
 def dot(x: jax.Array, codes: jax.Array, *, transposed: bool, kernel: str) -> jax.Array:
     """`code_dot` without scales, for non-empty operands."""
     integer = x.dtype == jnp.int8
     shape = (*x.shape[:2], codes.shape[1 if transposed else 2])
     result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype("int32" if integer else "float32"))
-    call = jax.ffi.ffi_call(_TARGET, result)
+    call = jax.ffi.ffi_call("jaxquant_dot", result)
     x = x if integer else x.astype(jnp.float32)
     return call(x, codes, kernel=kernel, transposed=transposed)  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from jaxquant._array.qarray import QArray, rebuild
 
 
 def scale_spec(q: QArray, spec: PartitionSpec) -> PartitionSpec:
-    """The partitioning of q's scales when its codes have `spec`. Shared and grouped axes stay whole."""
+    """The spec of q's scales when its codes have `spec`. Shared and grouped axes stay whole."""
     return PartitionSpec(
         *(name if q.scale.shape[a] == q.shape[a] else None for a, name in enumerate(spec))
     )

@@ -27,8 +27,8 @@ def _matrix(values: jax.Array, scales: Any, group_size: int | None, dtype: Any) 
     if not scales:
         return signed(values).astype(dtype)
     working = codes.working_dtype(dtype)
-    scale, zero_point = (*scales, None)[:2]
-    scale = blocks.expand(scale, values.shape, group_size).astype(working)
+    zero_point = scales[1] if len(scales) > 1 else None
+    scale = blocks.expand(scales[0], values.shape, group_size).astype(working)
     return (codes.centred(values, zero_point, group_size, working) * scale).astype(dtype)
 
 

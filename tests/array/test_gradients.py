@@ -56,6 +56,14 @@ def test_stopping_the_gradient_gives_zeros(stop, wrap):
     assert not jax.grad(wrap(lambda x: stop(jq.quantize(x)).sum()))(X).any()
 
 
+def test_quantizing_inside_an_eager_shard_map():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    for fn in (lambda x: jq.quantize(x, PER_ROW) * 1, lambda x: jq.fake_quantize(x, PER_ROW)):
+        mapped = jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        assert_close(mapped(X.T), jq.fake_quantize(X.T, PER_ROW))
+        assert (jax.grad(lambda x, mapped=mapped: mapped(x).sum())(X.T) == 1).all()
+
+
 def test_a_lost_gradient_is_an_error_that_names_the_fix():
     with pytest.raises(TypeError, match="requires_grad=True"):
         jax.grad(jax.jit(lambda x: jax.jit(lambda q: q.sum())(jq.quantize(x))))(X)

@@ -15,6 +15,21 @@ import jaxquant as jq
 X = uneven(6, 4)
 Q = jq.quantize(X, jq.Scheme("uint8", symmetric=False, reduce_axis=0))
 FLOATS = Q.dequantize()
+OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+]
 
 
 def test_it_is_a_dataclass_that_stores_only_low_precision_data():
@@ -59,7 +74,7 @@ def test_repr():
     assert "values=(6, 4)" in repr(jax.tree.map(jnp.shape, Q))
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "ne", "lt", "le", "gt", "ge"])
+@pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("other", [2.0, X, np.asarray(X), np.float32(2), Q], ids=type)
 def test_operators_on_either_side_equal_those_of_the_floats(name, other):
     op, plain = getattr(operator, name), jnp.asarray(jq.dequantize(other))
@@ -71,7 +86,10 @@ def test_operators_on_either_side_equal_those_of_the_floats(name, other):
     "fn",
     [
         *(abs, operator.neg, jnp.tanh, jnp.sum, jnp.asarray, jax.nn.softmax, np.asarray, np.sum),
-        *(operator.methodcaller(name, 0) for name in ["sum", "mean", "max", "min", "std", "argmax", "cumsum"]),
+        *(
+            operator.methodcaller(name, 0)
+            for name in ["sum", "mean", "max", "min", "std", "argmax", "cumsum"]
+        ),
         lambda x: jnp.concatenate([x, X]),
         lambda x: jnp.where(x > 0, x, 0),
         lambda x: jnp.einsum("ij,kj->ik", x, X),

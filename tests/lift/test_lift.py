@@ -76,6 +76,16 @@ def test_a_registered_rule_runs_and_may_decline():
         assert_close(jq.lift(double.bind)(q), 2 * decoded(q))
 
 
+@pytest.mark.parametrize("finish", [lambda q: q, jq.dequantize])
+def test_a_rule_that_reads_codes_does_not_cut_off_the_gradient(finish):
+    double = primitive_that_doubles()
+    jax.interpreters.ad.deflinear(double, lambda g: [g * 2])
+    wrap = lambda q: jq.QArray.from_codes(q.values, q.scheme, scale=q.scale * 2)
+    jq.register_rule(double)(lambda q: finish(wrap(q)))
+    loss = jq.lift(lambda w: double.bind(w).sum())
+    assert_close(jq.grad(loss)(W.with_grad(True)), np.full((8, 8), 2))
+
+
 def test_a_rule_with_the_wrong_result_is_an_error():
     double = primitive_that_doubles()
     jq.register_rule(double)(lambda q: q.values)

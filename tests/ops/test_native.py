@@ -9,11 +9,12 @@ import sys
 import jax
 import numpy as np
 import pytest
-from oracles import assert_close
+from oracles import PER_ROW, assert_close, uneven
 
 import jaxquant as jq
 from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
+from jaxquant._ops.quantize_rows import quantize_rows_p
 
 HERE = pathlib.Path(__file__).parent
 CAN_BUILD = platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")
@@ -44,7 +45,21 @@ def test_odd_shapes_agree_with_numpy_and_with_xla(kernel, shape, dtype, transpos
     np.testing.assert_array_equal(sums, expected)
     plain = portable.direct(x, w, transposed=transposed, group_size=None, precision=None)
     np.testing.assert_array_equal(sums, plain)
-    assert_close(code_dot(x / np.float32(7), w, transposed=transposed), expected / 7, 1e-4)
+    assert_close(code_dot(x / np.float32(8), w, transposed=transposed), expected / 8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("length", [1, 31, 1000])
+def test_activations_get_the_very_codes_of_quantize(kernel, dtype, length):
+    x = np.array(uneven(40, length)) * np.float32(np.logspace(-39, 37, 40))[:, None]
+    x[20], x[21], x[22, 0], x[23, 0], x[24, 0] = 0, np.inf, np.nan, -np.inf, 3e38
+    x[25] = (np.arange(length) % 254 - 126.5) * np.float32(0.0371)  # Near ties.
+    x[25, 0] = 127 * np.float32(0.0371)
+    expected = jq.quantize(x.astype(dtype), PER_ROW)
+    for fn in (quantize_rows_p.bind, jax.vmap(quantize_rows_p.bind)):
+        values, scale = fn(x.astype(dtype))
+        np.testing.assert_array_equal(values, expected.values)
+        np.testing.assert_array_equal(scale, expected.scale)
 
 
 def test_the_chosen_kernel_is_the_one_compiled(kernel):

@@ -1,4 +1,5 @@
-// The XLA FFI handler: checks a call, cuts it into blocks, and shares them over XLA's threads.
+// The XLA FFI handlers. They check a call, cut a dot into blocks, and share them over XLA's
+// threads.
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -132,6 +133,19 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
   return ffi::Error::Success();
 }
 
+ffi::Error QuantizeRows(ffi::Buffer<ffi::F32> x, ffi::ResultBuffer<ffi::S8> codes,
+                        ffi::ResultBuffer<ffi::F32> scales) {
+  const size_t rows = scales->element_count(), size = x.element_count();
+  if (!FindKernel("avx2") || rows == 0 || size % rows || codes->element_count() != size) {
+    return ffi::Error::InvalidArgument("jaxquant: these rows cannot be quantized natively");
+  }
+  for (size_t row = 0, length = size / rows; row < rows; ++row) {
+    scales->typed_data()[row] =
+        QuantizeRow(x.typed_data() + row * length, length, codes->typed_data() + row * length);
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jaxquant
 
@@ -150,5 +164,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantDot, jaxquant::Dot,
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attr<std::string_view>("kernel")
                                   .Attr<bool>("transposed"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantQuantizeRows, jaxquant::QuantizeRows,
+                              xla::ffi::Ffi::Bind()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::F32>>()
+                                  .Ret<xla::ffi::Buffer<xla::ffi::S8>>()
+                                  .Ret<xla::ffi::Buffer<xla::ffi::F32>>());
 
 #pragma GCC visibility pop

@@ -37,4 +37,7 @@ constexpr size_t kScratchBytes = 1 << 20;
 using Kernel = void(const Problem&, const Block&, void* scratch);
 Kernel RunAvx2, RunAvx512Vnni;
 
+// Writes symmetric min-max codes and returns their scale. Needs AVX2.
+float QuantizeRow(const float* x, int64_t length, int8_t* codes);
+
 }  // namespace jaxquant

@@ -1,0 +1,36 @@
+// Compiled for AVX2. It must give the very codes and scales of _array/codes.py.
+#include <cfloat>
+#include <cstring>
+
+#include "kernel.h"
+
+namespace jaxquant {
+
+float QuantizeRow(const float* __restrict x, int64_t length, int8_t* __restrict codes) {
+  // Magnitudes order as their bit patterns do, with NaN above infinity.
+  constexpr int32_t kInfinity = 0x7f800000;
+  int32_t largest = 0, largest_finite = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    int32_t bits;
+    std::memcpy(&bits, x + i, 4);
+    bits &= 0x7fffffff;
+    const int32_t finite = bits & -(bits < kInfinity);
+    largest = bits > largest ? bits : largest;
+    largest_finite = finite > largest_finite ? finite : largest_finite;
+  }
+  if (largest > kInfinity) {
+    std::memset(codes, 0, length);
+    return __builtin_nanf("");
+  }
+  float span;
+  std::memcpy(&span, &largest_finite, 4);
+  const float steps = span >= 127 * FLT_MIN ? 127 : __builtin_floorf(span / FLT_MIN);
+  const float scale = span < FLT_MIN ? 1 : span / steps;
+  for (int64_t i = 0; i < length; ++i) {
+    const float code = __builtin_rintf(x[i] / scale);
+    codes[i] = static_cast<int32_t>(code > 127 ? 127 : code < -127 ? -127 : code);
+  }
+  return scale;
+}
+
+}  // namespace jaxquant
