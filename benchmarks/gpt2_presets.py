@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -26,9 +25,16 @@ def timed(run: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def compile_generator(weights: Any, prompt: jax.Array) -> Any:
-    jax.clear_caches()
     generate = gpt2.generator(jq.lift(gpt2.forward), NEW_TOKENS)
     return generate.lower(weights, prompt, jax.random.key(0)).compile()
+
+
+def compile_seconds(compile_for: Callable[[Any], Any], models: dict[str, Any]) -> dict[str, float]:
+    def afresh(weights: Any) -> None:
+        jax.clear_caches()
+        compile_for(weights)
+
+    return median_seconds({k: functools.partial(afresh, w) for k, w in models.items()}, 3)
 
 
 def main() -> None:
@@ -50,11 +56,10 @@ def main() -> None:
         for name, weights in models.items()
     }
 
-    compiled, seconds = {}, {name: [] for name in models}
-    for name in [*models] * 3:
-        compiled[name], spent = timed(functools.partial(compile_generator, models[name], prompt))
-        seconds[name].append(spent)
-    rows["trace and compile, s"] = {name: statistics.median(s) for name, s in seconds.items()}
+    window = jnp.array(tokens[:128])
+    rows["compile scoring, s"] = compile_seconds(lambda w: score.lower(w, window).compile(), models)
+    rows["compile decoding, s"] = compile_seconds(lambda w: compile_generator(w, prompt), models)
+    compiled = {name: compile_generator(weights, prompt) for name, weights in models.items()}
     rows["temporaries, MB"] = {
         name: fn.memory_analysis().temp_size_in_bytes / 1e6 for name, fn in compiled.items()
     }

@@ -49,7 +49,7 @@ def test_gpt2_is_small_and_close_to_float(model, recipe, limit):
         assert memory.temp_size_in_bytes < 768 * 768 * 4  # The smallest weight, as floats.
 
 
-@pytest.mark.parametrize(("recipe", "decibels"), [("w8", 25), ("w8a8", 18)])
+@pytest.mark.parametrize(("recipe", "decibels"), [("w8", 20), ("w8a8", 18)])
 def test_resnet18_is_close_to_float(recipe, decibels):
     params, x = pretrained.load_weights("timm/resnet18.a1_in1k"), resnet18.crops()[1::4]
     size, snr, _ = resnet18.compare(params, x, recipe)

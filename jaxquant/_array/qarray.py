@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -248,6 +249,17 @@ def carrying_taps(tree: Any) -> Any:
     """`tree` with every tap made a leaf, so that it can cross a transformation."""
     carry = lambda x: x.with_grad(True) if is_qarray(x) and x._tripwire is not None else x
     return jax.tree.map(carry, tree, is_leaf=is_qarray)
+
+
+def packed(operands: Sequence[Operand]) -> Any:
+    """A pytree that `unpacked` turns back into these operands, taps and transpositions included."""
+    return carrying_taps(list(operands)), [
+        x._transposed if isinstance(x, QArray) else None for x in operands
+    ]
+
+
+def unpacked(tree: Any) -> list[Operand]:
+    return [x if t is None else rebuild(x, transposed=t) for x, t in zip(*tree, strict=True)]
 
 
 def dequantize(tree: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxquant._array import blocks, codes, taps
-from jaxquant._array.qarray import Operand, QArray, carrying_taps, group_size, rebuild
+from jaxquant._array.qarray import Operand, QArray, group_size, packed, unpacked
 
 
 def with_derivative(
@@ -14,22 +14,14 @@ def with_derivative(
 ) -> Any:
     """`fn(*operands)`, with the tangent `tangent(result, operands, float tangents or None)`."""
 
-    def whole(operands: Any, hints: Any) -> list[Operand]:
-        pairs = zip(operands, hints, strict=True)
-        return [x if hint is None else rebuild(x, transposed=hint) for x, hint in pairs]
-
-    @jax.custom_jvp
-    def call(operands: Any, hints: Any) -> Any:
-        return fn(*whole(operands, hints))
+    call = jax.custom_jvp(lambda tree: fn(*unpacked(tree)))
 
     def call_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        out, operands = call(*primals), whole(*primals)
-        return out, tangent(out, operands, list(map(_float_tangent, operands, tangents[0])))
+        out, operands = call(*primals), unpacked(*primals)
+        return out, tangent(out, operands, list(map(_float_tangent, operands, tangents[0][0])))
 
     call.defjvp(call_jvp, symbolic_zeros=True)
-    # Flattening drops a QArray's transposition, so that is passed beside it.
-    hints = [x._transposed if isinstance(x, QArray) else None for x in operands]
-    return call(carrying_taps(list(operands)), hints)
+    return call(packed(operands))
 
 
 @jax.custom_jvp

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes
-from jaxquant._array.qarray import Operand, QArray, group_size
+from jaxquant._array.qarray import Operand, QArray, group_size, packed, unpacked
 from jaxquant._ops import layout, portable
 from jaxquant._ops.bilinear import as_input, bilinear
 from jaxquant._ops.code_dot import code_dot
@@ -20,6 +20,13 @@ Axes = Sequence[int]
 
 def dot_general(lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
     """As `lax.dot_general`, with a QArray on either side or both, giving `dtype`."""
+    return _dot_general(packed((lhs, rhs)), numbers, precision, dtype)
+
+
+# Jitted so that a model's repeated layers are traced and lowered once.
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+    lhs, rhs = unpacked(operands)
     left_axes, right_axes = numbers[0]
     lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
 
