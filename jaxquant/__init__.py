@@ -1,24 +1,38 @@
 """Functional quantization for JAX."""
 
-from jaxquant._array.calibration import MinMax
-from jaxquant._array.gradients import grad, value_and_grad
+import importlib as _importlib
+import typing as _typing
+
+from jaxquant._array.calibration import MSE, AbsMean, MinMax, Percentile
+from jaxquant._array.gradients import apply_updates, grad, trainable, value_and_grad
 from jaxquant._array.qarray import QArray, dequantize
 from jaxquant._array.quantize import fake_quantize, quantize
 from jaxquant._array.scheme import Scheme
 from jaxquant._lift.explain import explain
 from jaxquant._lift.lift import lift
 from jaxquant._lift.rules import register_rule
+from jaxquant._model.adapters import add_adapters, merge_adapters
+from jaxquant._model.qat import qat
 from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule
 from jaxquant._operators import matmul
 from jaxquant._ops.native import cpu_kernel
 
+if _typing.TYPE_CHECKING:
+    from jaxquant import linen as linen
+    from jaxquant import nnx as nnx
+
 __all__ = [
+    "MSE",
+    "AbsMean",
     "MinMax",
+    "Percentile",
     "QArray",
     "Recipe",
     "Rule",
     "Scheme",
+    "add_adapters",
+    "apply_updates",
     "cpu_kernel",
     "dequantize",
     "explain",
@@ -26,8 +40,23 @@ __all__ = [
     "grad",
     "lift",
     "matmul",
+    "merge_adapters",
+    "qat",
     "quantize",
     "quantize_params",
     "register_rule",
+    "trainable",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Loads `jq.nnx` and `jq.linen`, and so Flax, on first use."""
+    if name not in ("nnx", "linen"):
+        raise AttributeError(f"module 'jaxquant' has no attribute {name!r}")
+    try:
+        return _importlib.import_module(f"jaxquant.{name}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "flax":
+            raise
+        raise ImportError(f"jq.{name} needs Flax. Run: pip install flax") from error

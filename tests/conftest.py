@@ -42,6 +42,13 @@ def kernel(request):
     jax.clear_caches()
 
 
+@pytest.fixture
+def standard_promotion():
+    """For tests that run Flax or optax, which rely on it."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_code():
     """Thousands of live executables would run into the limit on memory mappings."""

@@ -18,15 +18,16 @@ CODE = {
 
 
 @pytest.mark.parametrize("page", CODE)
-def test_the_code_on_a_page_runs_and_its_assertions_hold(page, monkeypatch):
+def test_the_code_on_a_page_runs_and_its_assertions_hold(page, monkeypatch, standard_promotion):
     monkeypatch.setattr(rules, "_REGISTERED", {})
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        exec(compile(CODE[page], page, "exec"), {"__name__": "page"})
+    exec(compile(CODE[page], page, "exec"), {"__name__": "page"})
 
 
 def test_the_examples_in_docstrings():
     runner = doctest.DocTestRunner()
     for name in jq.__all__:
-        for test in doctest.DocTestFinder().find(getattr(jq, name), globs={"jq": jq, "jnp": jnp}):
+        for test in doctest.DocTestFinder().find(
+            getattr(jq, name), globs={"jq": jq, "jnp": jnp, "jax": jax}
+        ):
             runner.run(test)
     assert runner.tries > 0 and runner.failures == 0

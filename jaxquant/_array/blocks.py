@@ -34,12 +34,12 @@ def expand(param: jax.Array, shape: Shape, group_size: int | None) -> jax.Array:
     return lax.slice_in_dim(jnp.repeat(param, group_size, axis), 0, shape[axis], axis=axis)
 
 
-def split_groups(x: jax.Array, axis: int, group_size: int, fill: float) -> jax.Array:
-    """Splits `axis` into (groups, group_size), filling up the last group."""
+def split_groups(x: jax.Array, axis: int, group_size: int) -> jax.Array:
+    """Splits `axis` into (groups, group_size), filling the last group with zeros."""
     size = x.shape[axis]
     group_size = max(min(group_size, size), 1)
     padding = [(0, -size % group_size if a == axis else 0, 0) for a in range(x.ndim)]
-    x = lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+    x = lax.pad(x, jnp.zeros((), x.dtype), padding)
     return x.reshape(*x.shape[:axis], -(-size // group_size), group_size, *x.shape[axis + 1 :])
 
 
@@ -48,7 +48,7 @@ def sum_blocks(x: jax.Array, blocks: Shape, group_size: int | None) -> jax.Array
     axis = grouped_axis(blocks, x.shape)
     if axis is not None:
         assert group_size is not None
-        x = split_groups(x, axis, group_size, 0).sum(axis + 1)
+        x = split_groups(x, axis, group_size).sum(axis + 1)
     return x.sum(tuple(a for a, size in enumerate(blocks) if size == 1), keepdims=True)
 
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._array import blocks
-from jaxquant._array.scheme import Scheme, code_range, reduced_axes, scale_shape
+from jaxquant._array.calibration import Calibrator, Grid, Range
+from jaxquant._array.scheme import Scheme, clips, code_range, reduced_axes, scale_shape
 
 _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
 
@@ -48,13 +49,54 @@ def range_parameters(
 @functools.partial(jax.jit, static_argnames="scheme")
 def calibrate(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array | None]:
     """The scale and zero point for `x`. A block that holds a NaN gets a NaN scale."""
+    return range_parameters(*find_range(x, scheme), scheme)
+
+
+def find_range(x: jax.Array, scheme: Scheme) -> Range:
+    """The lowest and highest value that each block's codes should cover; NaN if it holds one."""
     shape, axes = scale_shape(scheme, x.shape), reduced_axes(scheme, x.shape)
     x = x.astype(working_dtype(x.dtype))
-    if scheme.group_size is not None:
-        x, axes = blocks.split_groups(x, axes[0], scheme.group_size, jnp.inf), (axes[0] + 1,)
-    low, high = scheme.calibration(jnp.where(jnp.isfinite(x), x, jnp.nan), axes)
-    scale, zero_point = range_parameters(low.reshape(shape), high.reshape(shape), scheme)
-    return jnp.where(jnp.isnan(x).any(axes).reshape(shape), jnp.nan, scale), zero_point
+    if x.size == 0:
+        return jnp.zeros(shape), jnp.zeros(shape)
+    if scheme.group_size is None:
+        return _block_range(x, axes, scheme)
+    # A short last group goes by itself, since padding would sway the calibrator.
+    (axis,), size = axes, scheme.group_size
+    parts = [p for p in jnp.split(x, [x.shape[axis] // size * size], axis) if p.size]
+    ranges = [_block_range(blocks.split_groups(p, axis, size), (axis + 1,), scheme) for p in parts]
+    return jax.tree.map(lambda *ends: jnp.concatenate(ends, axis).reshape(shape), *ranges)
+
+
+def _block_range(x: jax.Array, axes: tuple[int, ...], scheme: Scheme) -> Range:
+    finite, calibration = jnp.where(jnp.isfinite(x), x, 0), scheme.calibration
+    spoilt = jnp.isnan(x).any(axes, keepdims=True)
+
+    def round_trip(low: jax.Array, high: jax.Array) -> jax.Array:
+        parameters = range_parameters(low, high, scheme)
+        return decode(encode(finite, *parameters, None, scheme), *parameters, None, x.dtype)
+
+    def shaped(end: Any) -> jax.Array:
+        end = jnp.asarray(end, x.dtype)
+        if end.ndim and end.size != spoilt.size:
+            raise ValueError(
+                f"The calibrator {calibration!r} returned shape {end.shape} for an array of shape "
+                f"{x.shape} and axis={axes}. Return (low, high), each reduced over those axes."
+            )
+        return jnp.where(spoilt, jnp.nan, end.reshape(spoilt.shape) if end.ndim else end)
+
+    if isinstance(calibration, Calibrator):
+        low, high = calibration.bounds(finite, axes, Grid(scheme.symmetric, round_trip))
+    elif isinstance(ends := calibration(finite, axes), tuple | list) and len(ends) == 2:
+        low, high = ends
+    else:
+        raise TypeError(f"The calibrator {calibration!r} must return a pair, (low, high).")
+    low, high = shaped(low), shaped(high)
+    # A sparse block's percentile can be zero, and an empty range would get a scale of 1.
+    if clips(scheme):
+        empty = (low >= 0) & (high <= 0)
+        low = jnp.where(empty, finite.min(axes, keepdims=True), low)
+        high = jnp.where(empty, finite.max(axes, keepdims=True), high)
+    return low, high
 
 
 def _round(

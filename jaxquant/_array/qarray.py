@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._array import blocks, checks, taps
+from jaxquant._array import blocks, checks, extras, taps
+from jaxquant._array.frozen import is_frozen, thawed
 from jaxquant._array.scheme import Scheme
 
 
@@ -28,6 +29,9 @@ class Meta:
     # Set by quantize_params: that this is a model's weight, and how its input is quantized.
     is_weight: bool = False
     activation: Scheme | None = None
+    static: bool = False
+    # Until its layout changes, a letter for each axis: stacked, contracted or free.
+    roles: str = ""
     format: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -67,6 +71,7 @@ class QArray:
     _tap: Any = None
     _tripwire: jax.Array | None = None
     _transposed: Transposed | None = None
+    _extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # See extras.py.
 
     # Makes NumPy's operators defer to ours.
     __array_priority__ = 100
@@ -144,8 +149,14 @@ class QArray:
     def with_grad(self, requires_grad: bool = True) -> "QArray":
         """The same codes, trainable or frozen. No gradient passes through a frozen result."""
         if not requires_grad:
-            scale = lax.stop_gradient(self.scale) if taps.is_traced(self.scale) else self.scale
-            return rebuild(self, scale=scale, tap=None, requires_grad=False)
+            floats = {"scale": self.scale, "extras": self._extras}
+            floats = lax.stop_gradient(floats) if taps.is_traced(floats) else floats
+            return rebuild(self, **floats, tap=None, requires_grad=False)
+        if has_adapter(self):
+            raise ValueError(
+                "This QArray has an adapter, which is trained in its place. To train the codes "
+                "themselves, call jq.merge_adapters first."
+            )
         if not taps.is_traced(self, self._tap):
             return rebuild(self, tap=taps.blank(self.shape, self.dtype), requires_grad=True)
         if self._tap is not None:
@@ -160,10 +171,14 @@ class QArray:
 
     def dequantize(self) -> jax.Array:
         """The float array that this stands for."""
+        check_codes(self)
         leaves = self.values, self.scale, self.zero_point, self._tap
         if taps.is_blank(self._tap) and not taps.is_traced(leaves):
             leaves = (*leaves[:3], None)
-        return taps.dequantize(group_size(self), self.dtype, *leaves)
+        x = taps.dequantize(group_size(self), self.dtype, *leaves)
+        if not has_adapter(self):
+            return x
+        return x + extras.adapter_delta(**extras.adapter_of(self._extras)).astype(self.dtype)
 
     def devices(self) -> set[Any]:
         return self.values.devices()
@@ -176,8 +191,8 @@ class QArray:
             warnings.warn(
                 f"A quantized weight of shape {self.shape} is being converted to float, which is "
                 "slower than not quantizing it. Call jq.lift(fn)(qparams, ...) in place of "
-                "fn(qparams, ...), with the weights as arguments; or call .dequantize() if this "
-                "is intended.",
+                "fn(qparams, ...), with the weights as arguments; or pass jq.dequantize(qparams) "
+                "if this is intended.",
                 stacklevel=2,
             )
         return self.dequantize()
@@ -191,7 +206,7 @@ class QArray:
         # Pickling or copying a blank tap would fill it in.
         blank = taps.is_blank(self._tap)
         leaves = [leaf for _, leaf in _flatten(self)[0]]
-        return _restore, (self._meta, (*leaves[:3], None) if blank else leaves, blank)
+        return _restore, (self._meta, (*leaves[:3], None, leaves[4]) if blank else leaves, blank)
 
     def _holds_arrays(self) -> bool:
         """JAX also builds QArrays around axes, shardings and placeholders."""
@@ -203,7 +218,9 @@ class QArray:
             return f"QArray(values={self.values!r}, scale={self.scale!r}, {self.scheme})"
         parts = [f"{self.dtype}[{','.join(map(str, self.shape))}]", repr(self.scheme)]
         if self._meta.activation is not None:
-            parts.append(f"activation={self._meta.activation}")
+            parts.append(f"{'static ' * self._meta.static}activation={self._meta.activation}")
+        if has_adapter(self):
+            parts.append(f"adapter of rank {self._extras['a'].shape[-1]}")
         if self.requires_grad:
             parts.append("requires_grad=True")
         readable = isinstance(self.values, jax.Array | np.ndarray) and not taps.is_traced(self)
@@ -231,18 +248,41 @@ def is_qarray(x: Any) -> bool:
     return isinstance(x, QArray)
 
 
+def check_codes(q: QArray) -> None:
+    if q.values.dtype != q._meta.scheme.dtype:
+        raise TypeError(
+            f"The codes of this QArray have dtype {q.values.dtype}, not {q._meta.scheme.dtype}: "
+            "its leaves were cast separately. Call astype on the QArray itself, and pass "
+            "is_leaf=lambda x: isinstance(x, jq.QArray) to jax.tree.map."
+        )
+
+
+def is_parameter(x: Any) -> bool:
+    """Whether `x` is a pytree node that stands for one float array."""
+    return is_qarray(x) or is_frozen(x)
+
+
+def has_adapter(x: Any) -> bool:
+    return isinstance(x, QArray) and bool(extras.adapter_of(x._extras))
+
+
 def group_size(q: QArray) -> int | None:
     return q._meta.scheme.group_size
 
 
+def arrays_of(q: QArray) -> dict[str, Any]:
+    """Every array in `q`, under the name that `rebuild` takes it by."""
+    return {name.lstrip("_"): getattr(q, name) for name in _LEAVES}
+
+
 def rebuild(q: QArray, **changes: Any) -> QArray:
-    """`q` with other arrays (values, scale, zero_point, tap), `transposed` or fields of Meta."""
+    """`q` with other arrays (values, scale, zero_point, tap, extras), `transposed` or Meta."""
     transposed = changes.pop("transposed", None if "values" in changes else q._transposed)
     values, scale, zero_point = (changes.pop(name, getattr(q, name)) for name in _LEAVES[:3])
-    tap = changes.pop("tap", q._tap)
+    tap, more = changes.pop("tap", q._tap), changes.pop("extras", q._extras)
     meta = dataclasses.replace(q._meta, **changes)
     tripwire = None if tap is None or meta.requires_grad else taps.tripwire(scale, tap)
-    return QArray(values, scale, zero_point, meta, tap, tripwire, transposed)
+    return QArray(values, scale, zero_point, meta, tap, tripwire, transposed, more)
 
 
 def carrying_taps(tree: Any) -> Any:
@@ -264,17 +304,18 @@ def unpacked(tree: Any) -> list[Operand]:
 
 def dequantize(tree: Any) -> Any:
     """Replaces a QArray, or every QArray in a pytree, by its float array."""
-    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
+    as_float = lambda x: x.dequantize() if is_qarray(x) else thawed(x)
+    return jax.tree.map(as_float, tree, is_leaf=is_parameter)
 
 
-_LEAVES = ("values", "scale", "zero_point", "_tap")
+_LEAVES = ("values", "scale", "zero_point", "_tap", "_extras")
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, _LEAVES))
 
 
 def _children(q: QArray) -> tuple[tuple[Any, ...], Meta]:
     if q._tripwire is not None:
-        return (q.values, q._tripwire, q.zero_point, None), q._meta
-    return (q.values, q.scale, q.zero_point, q._tap), q._meta
+        return (q.values, q._tripwire, q.zero_point, None, q._extras or None), q._meta
+    return (q.values, q.scale, q.zero_point, q._tap, q._extras or None), q._meta
 
 
 def _flatten(q: QArray) -> tuple[list[tuple[Any, Any]], Meta]:
@@ -282,8 +323,8 @@ def _flatten(q: QArray) -> tuple[list[tuple[Any, Any]], Meta]:
 
 
 def _unflatten(meta: Meta, leaves: Any) -> QArray:
-    values, scale, zero_point, tap = leaves
-    return QArray(values, scale, zero_point, meta, tap)
+    values, scale, zero_point, tap, more = leaves
+    return QArray(values, scale, zero_point, meta, tap, _extras={} if more is None else more)
 
 
 def _restore(meta: Meta, leaves: Any, blank_tap: bool) -> QArray:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, checks, codes, taps
+from jaxquant._array.calibration import MinMax
 from jaxquant._array.qarray import Meta, QArray, rebuild
-from jaxquant._array.scheme import Scheme
+from jaxquant._array.scheme import Scheme, clips
 
 _INT8 = Scheme()
 
@@ -71,6 +72,20 @@ def fake_quantize(
     return _fake_quantize(call, *operands)
 
 
+def requantize(q: QArray, x: jax.Array, key: jax.Array | None = None) -> QArray:
+    """`x` in q's format. The range is min-max, since clipping again and again would shrink it."""
+    new = quantize(x, dataclasses.replace(q.scheme, calibration=MinMax()), key=key)
+    frozen = rebuild(
+        q,
+        values=new.values,
+        scale=new.scale,
+        zero_point=new.zero_point,
+        tap=None,
+        requires_grad=False,
+    )
+    return frozen.with_grad(True) if q.requires_grad else frozen
+
+
 @dataclasses.dataclass(eq=False)
 class _Call:
     scheme: Scheme
@@ -84,7 +99,7 @@ def _prepare(
     x: Any, scheme: Scheme, scale: Any, zero_point: Any, key: Any
 ) -> tuple[_Call, tuple[jax.Array, jax.Array, jax.Array | None, Any]]:
     x = checks.checked_floats(x.dequantize() if isinstance(x, QArray) else x)
-    call = _Call(checks.checked_scheme(scheme), may_clip=scale is not None)
+    call = _Call(checks.checked_scheme(scheme), may_clip=scale is not None or clips(scheme))
     if key is not None and not isinstance(key, jax.Array):
         raise TypeError(f"key must be a PRNG key, such as jax.random.key(0), not {key!r}.")
     if scale is not None:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import operator
+from collections.abc import Callable, Hashable
 from typing import Any, Final, Literal
 
 import numpy as np
 
-from jaxquant._array.calibration import MinMax
+from jaxquant._array.calibration import Calibrator, MinMax
 
 CONTRACTING: Final = "contracting"
 CODE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
@@ -24,7 +25,8 @@ class Scheme:
             "contracting" stands for the axes that the model sums over.
         group_size: Cuts the one reduced axis into groups of this length, each with its own
             scale. The last may be short.
-        calibration: Chooses the range when no scale is given.
+        calibration: Chooses the range when no scale is given: `MinMax()`, `Percentile(p)`, `MSE()`,
+            `AbsMean()`, or a function `(x, axis) -> (low, high)` that reduces x over `axis`.
         scale_dtype: The type that scales are stored in, which is "float32".
     """
 
@@ -33,7 +35,7 @@ class Scheme:
     symmetric: bool = True
     reduce_axis: int | tuple[int, ...] | Literal["contracting"] | None = None
     group_size: int | None = None
-    calibration: MinMax = dataclasses.field(default_factory=MinMax)
+    calibration: Calibrator | Callable[..., Any] = dataclasses.field(default_factory=MinMax)
     scale_dtype: Any = "float32"
 
     def __post_init__(self) -> None:
@@ -48,9 +50,14 @@ class Scheme:
                 f"{self.dtype} has no negative codes, so it cannot be symmetric. "
                 "Pass symmetric=False, or use a signed dtype."
             )
-        if not isinstance(self.calibration, MinMax):
+        own = callable(self.calibration) and not isinstance(self.calibration, type)
+        if not (
+            isinstance(self.calibration, Calibrator)
+            or (own and isinstance(self.calibration, Hashable))
+        ):
             raise TypeError(
-                f"calibration must be a calibrator such as jq.MinMax(), not {self.calibration!r}."
+                "calibration must be a calibrator such as jq.MinMax(), or a hashable function "
+                f"(x, axis) -> (low, high), not {self.calibration!r}."
             )
         if self.group_size is None:
             return
@@ -103,6 +110,11 @@ def _checked_axis(axis: Any) -> Any:
         f"reduce_axis must be an integer, a tuple of integers, None or {CONTRACTING!r}, "
         f"not {axis!r}."
     )
+
+
+def clips(scheme: Scheme) -> bool:
+    """Whether calibrating can leave values outside the range."""
+    return not isinstance(scheme.calibration, MinMax)
 
 
 def code_range(scheme: Scheme) -> tuple[int, int]:

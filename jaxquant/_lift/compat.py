@@ -34,11 +34,24 @@ def forwarded(jaxpr: Any) -> list[int | None]:
     jaxpr, _ = opened(jaxpr)
     inputs = {id(var): index for index, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in CALLS and any(id(var) in inputs for var in eqn.invars):
-            for var, index in zip(eqn.outvars, forwarded(called_jaxpr(eqn)), strict=True):
-                if index is not None and id(eqn.invars[index]) in inputs:
-                    inputs[id(var)] = inputs[id(eqn.invars[index])]
+        name = eqn.primitive.name
+        if name not in (*CALLS, "remat2", "scan") or not any(id(v) in inputs for v in eqn.invars):
+            continue
+        for var, index in zip(eqn.outvars, passed_through(eqn), strict=True):
+            if index is not None and id(eqn.invars[index]) in inputs:
+                inputs[id(var)] = inputs[id(eqn.invars[index])]
     return [inputs.get(id(var)) for var in jaxpr.outvars]
+
+
+def passed_through(eqn: JaxprEqn) -> list[int | None]:
+    """For each result of a call or a scan, the operand that it is, if it is one unchanged."""
+    sources = forwarded(called_jaxpr(eqn))
+    if eqn.primitive.name != "scan":
+        return sources
+    # A carry must be itself, and a stacked output one of the scanned inputs.
+    first, count = scan_counts(eqn)
+    whole = lambda i, j: j == first + i if i < count else j >= first + count
+    return [j if j is not None and whole(i, j) else None for i, j in enumerate(sources)]
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:

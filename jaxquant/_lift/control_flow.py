@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._array import blocks
+from jaxquant._array.extras import SLOT
 from jaxquant._array.qarray import carrying_taps, dequantize
 from jaxquant._lift import compat
 from jaxquant._lift.values import Named, unnamed
@@ -43,13 +44,11 @@ def _constrained(values: Values, shardings: Sequence[Any] | None) -> Values:
 
 
 def _checkpoint(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
-    body = lambda args: carrying_taps(interpreter.run(eqn.params["jaxpr"], args))
-    options = {
-        "policy": eqn.params["policy"],
-        "prevent_cse": bool(np.any(eqn.params["prevent_cse"])),
-    }
     floats, merge = _set_aside(args, [isinstance(arg, Named) for arg in args])
-    return jax.checkpoint(lambda floats: body(merge(floats)), **options)(floats)
+    body = lambda floats: carrying_taps(interpreter.run(eqn.params["jaxpr"], merge(floats)))
+    policy, prevent_cse = eqn.params["policy"], bool(np.any(eqn.params["prevent_cse"]))
+    run = jax.checkpoint(interpreter.threaded(body), policy=policy, prevent_cse=prevent_cse)
+    return interpreter.keep(run(interpreter.tally, floats))
 
 
 def _set_aside(values: Values, aside: Sequence[bool]) -> tuple[Values, Callable[[Values], Values]]:
@@ -90,9 +89,15 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         outs = interpreter.run(jaxpr, [*consts, *carry.full(moving), *x])
         return carry.moving(outs[:count]), carrying_taps(outs[count:])
 
+    def step(state: Any, x: Values) -> tuple[Any, Values]:
+        tally, (moving, y) = interpreter.threaded(body)(*state, x)
+        return (tally, moving), y
+
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    last, ys = lax.scan(body, carry.init, carrying_taps(xs), **options)
-    return [*carry.full(last), *ys]
+    last, ys = lax.scan(step, (interpreter.tally, carry.init), carrying_taps(xs), **options)
+    # nnx.scan hands its weights back as outputs. Taking the originals spares their copy.
+    outs = zip([*carry.full(interpreter.keep(last)), *ys], compat.passed_through(eqn), strict=True)
+    return [x if source is None else args[source] for x, source in outs]
 
 
 def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -103,10 +108,8 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     test = lambda moving: interpreter.run(cond, [*args[:middle], *carry.full(moving)])[0]
     step = lambda moving: carry.moving(interpreter.run(body, args[middle:end] + carry.full(moving)))
     shape = compat.opened(cond)[0].outvars[0].aval.shape
-    if not shape:
-        return carry.full(lax.while_loop(test, step, carry.init))
 
-    # vmap has batched the test: go on while any holds, and freeze the rest.
+    # When vmap has batched the test, the loop goes on while any holds, and freezes the rest.
     def step_some(moving: Values) -> Values:
         go = test(moving)
         spread = lambda x: lax.broadcast_in_dim(go, jnp.shape(x), tuple(range(len(shape))))
@@ -114,7 +117,12 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
             lambda new, old: lax.select(spread(new), new, old), step(moving), moving
         )
 
-    return carry.full(lax.while_loop(lambda moving: test(moving).any(), step_some, carry.init))
+    last = lax.while_loop(
+        lambda state: jnp.any(interpreter.threaded(test)(*state)[1]),
+        lambda state: interpreter.threaded(step_some if shape else step)(*state),
+        (interpreter.tally, carry.init),
+    )
+    return carry.full(interpreter.keep(last))
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -122,12 +130,14 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         outs = interpreter.run(jaxpr, args[1:])
         return [interpreter.dequantized(x, eqn, "a branch returns it") for x in outs]
 
-    branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
+    run = functools.partial(interpreter.threaded(branch), interpreter.tally)
+    branches = [functools.partial(run, jaxpr) for jaxpr in eqn.params["branches"]]
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
-        return lax.switch(args[0], branches)
+        return interpreter.keep(lax.switch(args[0], branches))
     pairs = zip(platforms, branches, strict=True)
-    return lax.platform_dependent(**{p: fn for names, fn in pairs for p in names or ["default"]})
+    by_platform = {p: fn for names, fn in pairs for p in names or ["default"]}
+    return interpreter.keep(lax.platform_dependent(**by_platform))
 
 
 def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -139,11 +149,15 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) ->
         outs = interpreter.run(compat.called_jaxpr(eqn), named)
         return [interpreter.dequantized(x, eqn, "a custom derivative returns it") for x in outs]
 
-    def tangent(_: Values, operands: Values, tangents: Values) -> Values:
-        floats, merge = _set_aside(dequantize(operands), [t is None for t in tangents])
-        return jax.jvp(lambda floats: compat.bind(eqn, merge(floats)), (floats,), (tangents,))[1]
+    def tangent(out: Any, operands: Values, tangents: Values) -> tuple[Any, Values]:
+        floats, merge = _set_aside(dequantize(operands[1:]), [t is None for t in tangents[1:]])
+        original = lambda floats: compat.bind(eqn, merge(floats))
+        return jax.custom_derivatives.zero_from_primal(out[0]), jax.jvp(
+            original, (floats,), (tangents[1:],)
+        )[1]
 
-    return with_derivative(call, tangent, list(map(unnamed, args)))
+    operands = [interpreter.tally, *map(unnamed, args)]
+    return interpreter.keep(with_derivative(interpreter.threaded(call), tangent, operands))
 
 
 def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -151,12 +165,16 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         if not isinstance(x, Named):
             return x, spec
         q = x.q
+        if SLOT in q._extras:
+            raise NotImplementedError(
+                f"The input of {x.name!r} cannot be measured inside shard_map. Give it a recipe "
+                "without static ranges, such as 'w8a8', or calibrate on one device."
+            )
         axis = blocks.grouped_axis(q.scale.shape, q.shape)
         cut = axis is not None and axis < len(spec) and spec[axis] is not None
         if cut or compat.is_explicitly_sharded(jax.typeof(q.values)):
             return interpreter.dequantized(x, eqn, "its scales cannot be sharded to match"), spec
-        small = placement.scale_spec(q, spec)
-        return x, jax.tree.map(lambda leaf: spec if leaf.shape == q.shape else small, x)
+        return x, jax.tree.map(lambda leaf: placement.leaf_spec(leaf, q, spec), x)
 
     def body(*args: Any) -> tuple[Any, ...]:
         outs = interpreter.run(eqn.params["jaxpr"], list(map(_varying_alike, args)))

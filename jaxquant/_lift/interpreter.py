@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._array import taps
 from jaxquant._array.checks import is_float
+from jaxquant._array.extras import SLOT
 from jaxquant._array.qarray import QArray, carrying_taps, dequantize, rebuild
 from jaxquant._lift import compat, control_flow, rules
 from jaxquant._lift.values import Named, unnamed
@@ -27,12 +28,43 @@ class Use:
     location: str
 
 
+@dataclasses.dataclass(eq=False)
+class Observer:
+    """Folds the input of every weight that has a slot into `tally`, a pytree of arrays."""
+
+    tally: Any
+    # (tally, weight, input) -> tally
+    fold: Callable[[Any, QArray, jax.Array], Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     strict: bool = False
     # Whether a lookup gives a QArray, as indexing one does, and not floats.
     quantized_lookups: bool = False
     log: list[Use] | None = None
+    observer: Observer | None = None
+
+    @property
+    def tally(self) -> Any:
+        return None if self.observer is None else self.observer.tally
+
+    def keep(self, result: tuple[Any, Any]) -> Any:
+        """Takes the tally back from a `threaded` function's result, and returns the rest."""
+        if self.observer is not None:
+            self.observer.tally = result[0]
+        return result[1]
+
+    def threaded(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+        """`fn`, taking and returning the tally first, so that control flow can carry it."""
+
+        def run(tally: Any, *args: Any) -> tuple[Any, Any]:
+            outside = self.tally
+            self.keep((tally, None))
+            out = fn(*args)
+            return self.keep((outside, (self.tally, out)))
+
+        return run
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         """Takes and returns arrays and Named QArrays."""
@@ -53,7 +85,7 @@ class Interpreter:
     def run_compiled(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         """As `run` under `jit`. Traced codes are inlined, so that transpositions fold away."""
         codes = [arg.q.values for arg in args if isinstance(arg, Named)]
-        if self.log is not None or taps.is_traced(codes):
+        if self.log is not None or self.observer is not None or taps.is_traced(codes):
             return self.run(jaxpr, args)
         return _run_jitted(self, jaxpr, rules.registry_version(), carrying_taps(list(args)))
 
@@ -80,7 +112,13 @@ class Interpreter:
         if not named:
             return compat.bind(eqn, args)
         primitive, recurse = eqn.primitive, control_flow.RULES.get(eqn.primitive.name)
-        candidates = rules.rules_for(primitive)
+        operands = list(map(unnamed, args))
+        if self.observer is not None and primitive.name in ("dot_general", "conv_general_dilated"):
+            for weight, x in (operands, operands[::-1]):
+                if isinstance(weight, QArray) and SLOT in weight._extras:
+                    x = jax.lax.stop_gradient(dequantize(x))
+                    self.observer.tally = self.observer.fold(self.tally, weight, x)
+        candidates = rules.rules_for(primitive, operands)
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
         reason = "its rule cannot keep these scales or dtypes" if candidates else "it has no rule"
@@ -89,14 +127,14 @@ class Interpreter:
         ):
             candidates, reason = [], "rules do not cover explicitly sharded arrays"
         for rule in candidates:
-            out = rule(*map(unnamed, args), **eqn.params)
+            out = rule(*operands, **eqn.params)
             if out is not NotImplemented:
                 for arg in named:
                     self._record(arg, eqn, True, "quantized rule")
                 name = "+".join(dict.fromkeys(arg.name for arg in named))
                 outs = _checked(eqn, rule, out if primitive.multiple_results else [out])
                 if rules.is_registered(primitive, rule):
-                    outs = _with_float_derivative(eqn, list(map(unnamed, args)), outs)
+                    outs = _with_float_derivative(eqn, operands, outs)
                 return [Named(x, name) if isinstance(x, QArray) else x for x in outs]
         if recurse is not None:
             return recurse(self, eqn, args)

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jaxquant._array import taps
-from jaxquant._array.qarray import is_qarray
+from jaxquant._array.frozen import is_frozen, thawed
+from jaxquant._array.qarray import is_parameter, is_qarray
 from jaxquant._lift import compat
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.values import Named, path_name, unnamed
@@ -40,20 +41,40 @@ def lift(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
 
 def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
     """Traces `fn` with floats in place of its QArrays, and runs that trace on them."""
-    pairs, tree = jax.tree.flatten_with_path((fn, args, kwargs), is_leaf=is_qarray)
-    leaves = [leaf for _, leaf in pairs]
+    pairs, tree = jax.tree.flatten_with_path((fn, args, kwargs), is_leaf=is_parameter)
+    leaves = [thawed(leaf) for _, leaf in pairs]
     named = {i: Named(x, _argument_name(path)) for i, (path, x) in enumerate(pairs) if is_qarray(x)}
-    if not named:
+    if not named and not any(is_frozen(leaf) for _, leaf in pairs):
         return fn(*args, **kwargs)
 
     def on_floats(*floats: Any) -> Any:
         # Everything else is closed over, so it stays as static or as traced as it came.
         fn, args, kwargs = substituted(tree, leaves, dict(zip(named, floats, strict=True)))
-        return fn(*args, **kwargs)
+        before = _variables((fn, args, kwargs))
+        out = fn(*args, **kwargs)
+        _check_updates_are_returned(before, _variables((fn, args, kwargs)), out)
+        return out
 
     types = [compat.abstract_like(x.q.values, x.q.dtype) for x in named.values()]
     jaxpr, rebuild_output = trace(on_floats, types)
     return rebuild_output(map(unnamed, interpreter.run(jaxpr, list(named.values()))))
+
+
+def _variables(tree: Any) -> dict[Any, Any]:
+    """The leaves that are the `value` of a box, as those of NNX variables are."""
+    boxed = (jax.tree_util.GetAttrKey("value"),)
+    return {path: x for path, x in jax.tree.leaves_with_path(tree) if path[-1:] == boxed}
+
+
+def _check_updates_are_returned(before: dict[Any, Any], after: dict[Any, Any], out: Any) -> None:
+    returned = set(map(id, jax.tree.leaves(out)))
+    for path, x in after.items():
+        if x is not before.get(path) and id(x) not in returned:
+            raise TypeError(
+                f"The function updates {_argument_name(path)!r} in place, but lift runs it on a "
+                "copy, so the update would be lost. Return the new state, or use jq.nnx.quantize "
+                "for an NNX module."
+            )
 
 
 def substituted(tree: Any, leaves: list[Any], replacements: dict[int, Any]) -> Any:

@@ -1,7 +1,7 @@
 """The registry of quantized rules, and the built-in ones."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -40,9 +40,11 @@ def register_rule(primitive: Primitive) -> Callable[[RuleFn], RuleFn]:
     return register
 
 
-def rules_for(primitive: Primitive) -> list[Callable[..., Any]]:
+def rules_for(primitive: Primitive, operands: Sequence[Any]) -> list[Callable[..., Any]]:
     built_in = _BUILT_IN.get(primitive.name)
-    return [*_REGISTERED.get(primitive, ()), *([built_in] if built_in else [])]
+    # A user's rule sees only codes and scales, and would drop an adapter or a static range.
+    plain = not any(isinstance(x, QArray) and x._extras for x in operands)
+    return [*(_REGISTERED.get(primitive, ()) if plain else ()), *([built_in] if built_in else [])]
 
 
 def is_registered(primitive: Primitive, rule: Callable[..., Any]) -> bool:
@@ -164,7 +166,7 @@ def _reverse(q: QArray, *, dimensions: Any, **_: Any) -> Any:
 
 @_rule("copy")
 def _copy(q: QArray, **_: Any) -> Any:
-    return q if q._transposed else layout.rearrange(q, jnp.copy, jnp.copy)
+    return q if q._transposed else layout.each_leaf(q, jnp.copy)
 
 
 @_rule("name")
@@ -179,8 +181,7 @@ def _stop_gradient(q: QArray, **_: Any) -> Any:
 
 @_rule("pvary")
 def _vary(q: QArray, *, axes: Any, **_: Any) -> Any:
-    vary = lambda x: lax.pcast(x, axes, to="varying")
-    return layout.rearrange(q, vary, vary)
+    return layout.each_leaf(q, lambda x: lax.pcast(x, axes, to="varying"))
 
 
 @_rule("sharding_constraint")

@@ -3,141 +3,110 @@
 import collections
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxquant._array.checks import is_float
 from jaxquant._array.qarray import is_qarray
 from jaxquant._array.scheme import Scheme, scale_shape
-from jaxquant._lift import compat
-from jaxquant._lift.lift import substituted, trace
-from jaxquant._lift.values import path_name
-from jaxquant._model.recipe import PRESETS, Recipe, Rule, check_matches, matches
+from jaxquant._model.recipe import PRESETS, STATIC, Recipe, Rule, check_matches, first_match
+from jaxquant._model.reporting import report_float_weights
+from jaxquant._model.tracing import Trace
 from jaxquant._model.usage import Survey, Usage, survey
 from jaxquant._ops.bilinear import resolved
-
-# Smaller arrays are not worth a warning. A constant table must be far larger: rotary position
-# tables are looked up like weights.
-_LARGE, _LARGE_CONSTANT, _LARGE_CONSTANT_TABLE = 4096, 64, 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    name: str
     weight: Scheme
     activation: Scheme | None
+    # Whether the activation's range is measured beforehand.
+    static: bool
+    # For each axis: "s" if layers are stacked along it, "c" if it is contracted, or "f" if free.
+    roles: str
+
+    def range_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """One entry for each layer."""
+        return tuple(n if role == "s" else 1 for n, role in zip(shape, self.roles, strict=True))
 
 
-def plan(
-    fn: Callable[..., Any],
-    params: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    recipe: Recipe,
-) -> dict[int, Choice]:
-    """A choice for each leaf to quantize, by its position among params' leaves."""
-    pairs = jax.tree.leaves_with_path(params, is_leaf=is_qarray)
-    arrays = {i: leaf for i, (_, leaf) in enumerate(pairs) if _is_array(leaf)}
-    names = {i: path_name(pairs[i][0]) for i in arrays}
+def plan(trace: Trace, recipe: Recipe, *, measured: bool, whole: bool = True) -> dict[str, Choice]:
+    """A choice for each parameter to quantize, by path.
+
+    `measured` says that ranges will be, and `whole` that the trace should reach every weight.
+    """
+    params = trace.params
     for rule in recipe.rules:
         if rule.pattern != "*":
-            check_matches(rule.pattern, list(names.values()))
-    found = _survey(fn, params, args, kwargs, list(arrays))
-    positions = list(arrays)
+            check_matches(rule.pattern, list(params))
+    found = survey(trace.jaxpr, len(params))
 
     # One array at two paths is a tied weight, so its uses are pooled.
-    identity = lambda i: i if isinstance(arrays[i], jax.ShapeDtypeStruct) else id(arrays[i])
-    usages: dict[int, list[Usage]] = collections.defaultdict(list)
+    leaves = list(params.values())
+    keys = [i if isinstance(x, jax.ShapeDtypeStruct) else id(x) for i, x in enumerate(leaves)]
+    pooled: dict[int, list[Usage]] = collections.defaultdict(list)
     for usage in found.usages:
-        if usage.leaf < len(positions):
-            usages[identity(positions[usage.leaf])].append(usage)
+        if usage.leaf < len(leaves):
+            pooled[keys[usage.leaf]].append(usage)
+    weights = {
+        name: pooled[key]
+        for name, key in zip(params, keys, strict=True)
+        if any(usage.kind != "row" for usage in pooled[key]) and not is_qarray(params[name])
+    }
 
-    choices, idle = {}, {rule for rule in recipe.rules if rule.preset or rule.weight}
-    for i, leaf in arrays.items():
-        uses = usages[identity(i)]
-        if all(usage.kind == "row" for usage in uses) or is_qarray(leaf):
-            continue
-        matching = [rule for rule in recipe.rules if matches(rule.pattern, names[i])]
-        idle -= set(matching)
-        if matching and (schemes := _schemes(matching[0], names[i], leaf.shape, uses, found)):
-            choices[i] = Choice(names[i], *schemes)
-
-    notes = _passed_over(
-        found, [names[i] for i in positions], list(arrays.values()), usages, recipe
-    )
-    if not choices:
-        notes.insert(0, _nothing_quantized(list(arrays.values()), any(usages.values())))
-    else:
-        notes += [
-            f"The rule {rule.pattern!r} quantizes nothing: no array that it matches is the weight "
-            "of a dot, a convolution or a lookup."
-            for rule in recipe.rules
-            if rule in idle
-        ]
-    if notes:
-        warnings.warn(" ".join(notes), stacklevel=3)
+    choices = {}
+    for name, uses in weights.items():
+        rule_ = first_match(recipe, name)
+        if rule_ and (choice := _choose(rule_, name, params[name], uses, found, measured)):
+            choices[name] = choice
+    if whole:
+        report_float_weights(params, found, recipe, set(weights), bool(choices))
     return choices
 
 
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind not in "OSU"
-    return is_qarray(leaf) or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def _survey(fn: Any, params: Any, args: Any, kwargs: Any, positions: list[int]) -> Survey:
-    if not callable(fn):
-        raise TypeError(
-            f"The first argument must be the model's function, not a {type(fn).__name__}. "
-            "Call jq.quantize_params(fn, params, *example_args)."
-        )
-    leaves, tree = jax.tree.flatten((params, args, dict(kwargs)), is_leaf=is_qarray)
-    # The example arguments are traced too, which leaves only closed-over arrays as constants.
-    traced = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
-
-    def call(*arrays: Any) -> Any:
-        replacements = dict(zip(traced, arrays, strict=True))
-        params, args, kwargs = substituted(tree, leaves, replacements)
-        return fn(params, *args, **kwargs)
-
-    abstract = lambda x: compat.abstract_like(x.values, x.dtype) if is_qarray(x) else x
-    return survey(trace(call, [abstract(leaves[i]) for i in traced])[0], len(positions))
-
-
-def _schemes(
-    rule: Rule, name: str, shape: tuple[int, ...], uses: list[Usage], found: Survey
-) -> tuple[Scheme, Scheme | None] | None:
+def _choose(
+    rule: Rule, name: str, leaf: Any, uses: list[Usage], found: Survey, measured: bool
+) -> Choice | None:
     weight, activation = PRESETS[rule.preset] if rule.preset else (rule.weight, rule.activation)
     if weight is None:
         return None
     products = [usage for usage in uses if usage.kind in ("dot", "conv")]
     main = (products or uses)[0]
-    inner = [axis for axis in range(len(shape)) if axis not in main.stacked]
-    contracted = sorted(main.contracted)
+    axes = range(leaf.ndim)
+    inner = [axis for axis in axes if axis not in main.stacked]
+    shared = sorted(main.contracted)
+    if rule.preset and not products and _is_expert_bias(main, found):
+        return None
     if rule.preset and products and _is_output_head(main, uses, found):
         # A head's input has a few channels hundreds of times larger than the rest. One scale per
         # row of that input would round the rest away, and a scale per word would give the large
         # channels a coarse step. So the input stays float, and the scales go by channel, with a
         # zero point because a table's channels are far from centred.
         weight = dataclasses.replace(weight, symmetric=False)
-        contracted, activation = [axis for axis in inner if axis not in contracted], None
+        shared, activation = [axis for axis in inner if axis not in shared], None
     if rule.preset and main.kind == "conv":
         # Filters are lopsided, and here a zero point costs no time.
         weight = dataclasses.replace(weight, symmetric=False)
     if weight.reduce_axis is None and main.stacked:
         weight = dataclasses.replace(weight, reduce_axis=tuple(inner))
-    weight = resolved(weight, contracted, shape)
+    weight = resolved(weight, shared, leaf.shape)
     try:
-        scales = math.prod(scale_shape(weight, shape))
+        scales = math.prod(scale_shape(weight, leaf.shape))
     except ValueError as error:
         raise ValueError(f"The rule {rule.pattern!r} does not fit {name!r}: {error}") from None
-    if rule.preset and scales >= math.prod(shape):
+    if rule.preset and scales >= leaf.size:
         return None  # A scale for each element would only add bytes.
-    return weight, activation if products else None
+    activation = activation if products else None
+    per_tensor = activation is not None and activation.reduce_axis is None
+    roles = "".join("c" if a in main.contracted else "f" if a in inner else "s" for a in axes)
+    return Choice(weight, activation, per_tensor and (measured or rule.preset == STATIC), roles)
+
+
+def _is_expert_bias(usage: Usage, found: Survey) -> bool:
+    """Whether a table has a row for each matrix of a stack, as long as one of its sides."""
+    table = found.shapes[usage.leaf]
+    stacks = [found.shapes[other.leaf] for other in found.usages if other.stacked]
+    return any(stack[:-2] == table[:-1] and table[-1] in stack[-2:] for stack in stacks)
 
 
 def _is_output_head(usage: Usage, uses: list[Usage], found: Survey) -> bool:
@@ -152,55 +121,3 @@ def _is_output_head(usage: Usage, uses: list[Usage], found: Survey) -> bool:
     last = [other for other in found.usages if other.kind == "dot"][-1]
     tables = [entries(other) for other in found.usages if other.kind == "lookup"]
     return last in uses and entries(usage) in tables
-
-
-def _passed_over(
-    found: Survey, names: list[str], leaves: list[Any], usages: Any, recipe: Recipe
-) -> list[str]:
-    """A sentence for each kind of weight that stays float without the recipe saying so."""
-
-    def wanted(index: int) -> bool:
-        rule = next((r for r in recipe.rules if matches(r.pattern, names[index])), None)
-        quantizes = rule is not None and (rule.preset or rule.weight) is not None
-        return quantizes and not is_qarray(leaves[index]) and not usages[id(leaves[index])]
-
-    used = {usage.leaf for usage in found.usages}
-    matrices = [
-        i for i, leaf in enumerate(leaves) if leaf.ndim >= 2 and i not in used and wanted(i)
-    ]
-    large = [i for i in matrices if leaves[i].size >= _LARGE and is_float(leaves[i].dtype)]
-    closed_over = {
-        usage.leaf: f"one of shape {found.shapes[usage.leaf]}"
-        for usage in found.usages
-        if usage.leaf >= len(leaves)
-        and math.prod(found.shapes[usage.leaf])
-        >= (_LARGE_CONSTANT if usage.kind in ("dot", "conv") else _LARGE_CONSTANT_TABLE)
-    }
-    findings = {
-        "The function closes over weights, which stay float: {}. Pass them in params.": list(
-            closed_over.values()
-        ),
-        "The trace never reached these large parameters, which stay float: {}. Trace a function "
-        "that uses them, or match them with Rule(pattern, None).": [
-            repr(names[i]) for i in large if i not in found.reached
-        ],
-        "These parameters are computed on before their dot, so they stay float: {}. Do that once "
-        "beforehand, or match them with Rule(pattern, None).": [
-            f"{names[i]!r} (by {found.computed[i]})" for i in large if i in found.computed
-        ],
-    }
-    listed = lambda items: ", ".join(items[:8]) + (f" and {len(items) - 8} more" * (len(items) > 8))
-    return [sentence.format(listed(items)) for sentence, items in findings.items() if items]
-
-
-def _nothing_quantized(leaves: list[Any], has_weights: bool) -> str:
-    if any(map(is_qarray, leaves)):
-        cause = "the weights are QArrays already. Start from the float parameters"
-    elif has_weights:
-        cause = "the recipe keeps every weight float. Add a rule such as Rule('*', 'w8')"
-    else:
-        cause = (
-            "no array in params is the weight of a dot, a convolution or a lookup. Check that the "
-            "function takes its weights from its first argument"
-        )
-    return f"Nothing was quantized: {cause}."

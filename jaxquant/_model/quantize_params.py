@@ -1,18 +1,17 @@
 """quantize_params: a model's weights as QArrays."""
 
-import functools
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxquant._array import taps
-from jaxquant._array.qarray import QArray, is_qarray, rebuild
-from jaxquant._array.quantize import quantize
-from jaxquant._lift.lift import substituted
-from jaxquant._model.plan import Choice, plan
+from jaxquant._model.plan import plan
 from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.reporting import listed
+from jaxquant._model.static_ranges import calibrate_ranges
+from jaxquant._model.tracing import Trace, is_array, with_weights
+from jaxquant._model.weights import check_state, convert, with_range
 
 
 def quantize_params(
@@ -21,6 +20,8 @@ def quantize_params(
     *example_args: Any,
     kwargs: Mapping[str, Any] | None = None,
     recipe: Recipe | Rule | str = "w8",
+    data: Iterable[Any] | None = None,
+    state: Any = None,
 ) -> Any:
     """Returns `params` with its weights replaced by QArrays, for `lift(fn)` to run.
 
@@ -33,7 +34,10 @@ def quantize_params(
         params: Any pytree. `jax.ShapeDtypeStruct` leaves give abstract QArrays.
         *example_args: Arguments of any size that make `fn` use all its weights.
         kwargs: Keyword arguments for `fn`.
-        recipe: "w8" (int8 weights), "w8a8" (int8 activations too), or a `Recipe`.
+        recipe: "w8" (int8 weights), "w8a8" (int8 activations too), "w8a8-static" (with ranges
+            fixed beforehand), or a `Recipe`.
+        data: Tuples like `example_args`, from which static ranges are calibrated.
+        state: The ranges and learned scales from `qat`, in place of `data`.
 
     Example:
         >>> layer = lambda params, x: x @ params["w"] + params["b"]
@@ -41,25 +45,30 @@ def quantize_params(
         >>> jq.quantize_params(layer, params, jnp.ones(8))["w"]
         QArray(float32[8,4], Scheme('int8', reduce_axis=0))
     """
-    choices = plan(fn, params, example_args, kwargs or {}, as_recipe(recipe))
-    leaves, tree = jax.tree.flatten(params, is_leaf=is_qarray)
-    done: dict[Any, QArray] = {}
-    weights = {}
-    for i, choice in choices.items():
-        key = id(leaves[i]), choice.weight, choice.activation  # A tied weight is stored once.
-        if key not in done:
-            done[key] = _quantize_weight(leaves[i], choice)
-        weights[i] = done[key]
-    return substituted(tree, leaves, weights)
-
-
-def _quantize_weight(leaf: Any, choice: Choice) -> QArray:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.eval_shape(functools.partial(_quantize_weight, choice=choice), leaf)
-    q = quantize(leaf, choice.weight)
-    if not taps.is_traced(q) and jnp.isnan(q.scale).any():
+    if data is not None and state is not None:
+        raise ValueError("Both data and state were given. Pass state after QAT, or else data.")
+    if is_array(data) or isinstance(data, Mapping):
+        raise TypeError("data must be an iterable of batches. For one batch, pass data=[(x,)].")
+    trace = Trace(fn, params, example_args, kwargs or {})
+    choices = plan(trace, as_recipe(recipe), measured=data is not None or state is not None)
+    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in trace.params.values())
+    static = [repr(name) for name, choice in choices.items() if choice.static]
+    if state is not None:
+        check_state(state, trace.params, choices)
+    elif static and data is None and not abstract:
         raise ValueError(
-            f"The parameter {choice.name!r} holds NaN, so it cannot be quantized. Check the "
-            "checkpoint, or the training run that made it."
+            f"Static activation ranges need data, which {listed(static)} lack. Pass data=[batches "
+            "like the example arguments], or state= from jq.qat, or use the recipe 'w8a8'."
         )
-    return rebuild(q, is_weight=True, activation=choice.activation)
+    elif data is not None and not static:
+        warnings.warn(
+            "data is unused, because this recipe has no static ranges. Use 'w8a8-static', or "
+            "leave data out.",
+            stacklevel=2,
+        )
+    weights = convert(trace.params, choices, state or {})
+    if static and data is not None and not abstract:
+        arity = len(example_args)
+        ranges = calibrate_ranges(fn, params, weights, choices, data, arity, kwargs or {})
+        weights = {name: with_range(q, ranges.get(name)) for name, q in weights.items()}
+    return with_weights(params, weights)

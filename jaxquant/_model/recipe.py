@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from jaxquant._array.scheme import CONTRACTING, Scheme
 
 _PER_CHANNEL = Scheme("int8", reduce_axis=CONTRACTING)
+STATIC = "w8a8-static"
 # Each preset's weight and activation schemes.
 PRESETS: dict[str, tuple[Scheme, Scheme | None]] = {
     "w8": (_PER_CHANNEL, None),
     "w8a8": (_PER_CHANNEL, _PER_CHANNEL),
+    STATIC: (_PER_CHANNEL, Scheme("int8", symmetric=False)),
 }
 
 
@@ -21,9 +23,10 @@ class Rule:
 
     Args:
         pattern: A glob for a leaf's keys joined by "/". `*` also crosses "/".
-        preset: "w8" or "w8a8". None, without schemes, keeps the weights float.
+        preset: "w8", "w8a8" or "w8a8-static". None, without schemes, keeps the weights float.
         weight: The weights' scheme, in place of a preset.
-        activation: With `weight`, the scheme of what the weights are multiplied by.
+        activation: With `weight`, the scheme of what the weights are multiplied by. One with a
+            scale per tensor becomes static when calibration data or a QAT state is given.
     """
 
     pattern: str
@@ -90,6 +93,10 @@ def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
 
 def matches(pattern: str, path: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(f"/{path}", pattern)
+
+
+def first_match(recipe: Recipe, path: str) -> Rule | None:
+    return next((rule for rule in recipe.rules if matches(rule.pattern, path)), None)
 
 
 def check_matches(pattern: str, paths: Sequence[str]) -> None:

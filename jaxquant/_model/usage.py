@@ -32,7 +32,8 @@ class Survey:
 
     usages: list[Usage] = dataclasses.field(default_factory=list)
     shapes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
-    reached: set[int] = dataclasses.field(default_factory=set)
+    # The last primitive that takes each leaf, or a rearrangement of it.
+    reached: dict[int, str] = dataclasses.field(default_factory=dict)
     # Leaves that get to a dot or a convolution only through arithmetic, and its primitive.
     computed: dict[int, str] = dataclasses.field(default_factory=dict)
 
@@ -102,7 +103,8 @@ class _Walker:
             operands = list(map(read, eqn.invars))
             outs = self._nested(eqn, operands)
             if outs is None:
-                self.survey.reached |= {view.leaf for views in operands for view in views or ()}
+                for view in (view for views in operands for view in views or ()):
+                    self.survey.reached[view.leaf] = view.through or eqn.primitive.name
                 outs = self._primitive(eqn, operands)
             env.update(zip(eqn.outvars, outs, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -110,7 +112,6 @@ class _Walker:
     def _nested(self, eqn: Any, args: list[_Value]) -> list[_Value] | None:
         """Mirrors control_flow.py: a view goes wherever a QArray would."""
         name, params = eqn.primitive.name, eqn.params
-        opaque: list[_Value] = [None] * len(eqn.outvars)
         if name in (*compat.CALLS, "remat2"):
             return self.walk(compat.called_jaxpr(eqn), args)
         if name in (*compat.CUSTOM_CALLS, "shard_map"):
@@ -123,7 +124,7 @@ class _Walker:
             carry = _unchanged(params["jaxpr"], first, args[first : first + count])
             xs = [x and [view.without([0]) for view in x] for x in args[first + count :]]
             self.walk(params["jaxpr"], [*args[:first], *carry, *xs])
-            return carry + opaque[count:]
+            return [None if i is None else args[i] for i in compat.passed_through(eqn)]
         if name == "while":
             middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             carry = _unchanged(params["body_jaxpr"], end - middle, args[end:])

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._array import codes
+from jaxquant._array.extras import RANGE, adapter_of, without_adapter
 from jaxquant._array.qarray import Meta, Operand, QArray, dequantize, rebuild
-from jaxquant._array.quantize import quantize
-from jaxquant._array.scheme import CONTRACTING, Scheme, reduced_axes, scale_shape
+from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes, scale_shape
 from jaxquant._ops.derivative import with_derivative
 from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows_p
 
@@ -31,20 +33,46 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     if isinstance(x, QArray) or not isinstance(weight, QArray) or weight._meta.activation is None:
         return x
     scheme, fixed = resolved(weight._meta.activation, contracted, x.shape), lax.stop_gradient(x)
-    shared = reduced_axes(scheme, x.shape)
-    rows = x.ndim - len(shared)
-    if dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW and shared == tuple(
-        range(rows, x.ndim)
-    ):
+    if weight._meta.static:
+        if RANGE not in weight._extras:  # It is being measured.
+            return x
+        ends = lax.stop_gradient(weight._extras[RANGE])
+        low, high = (end.reshape((1,) * x.ndim) for end in (ends.min(), ends.max()))
+        scale, zero_point = codes.range_parameters(low, high, scheme)
+        # No code can stand for NaN, so a row that has one gets a NaN scale.
+        scale = jnp.where(jnp.isnan(fixed).any(tuple(contracted), keepdims=True), jnp.nan, scale)
+        zero_point = jax.tree.map(lambda zero: jnp.broadcast_to(zero, scale.shape), zero_point)
+        values = codes.encode(fixed, scale, zero_point, None, scheme)
+    elif (rows := _leading_axes(scheme, x.shape)) is not None:
         values, scale = quantize_rows_p.bind(
             fixed.reshape(*x.shape[:rows], math.prod(x.shape[rows:]))
         )
-        scale = scale.reshape(scale_shape(scheme, x.shape))
-        q = QArray(values.reshape(x.shape), scale, None, Meta(scheme, x.dtype))
+        values, scale, zero_point = (
+            values.reshape(x.shape),
+            scale.reshape(scale_shape(scheme, x.shape)),
+            None,
+        )
     else:
-        q = quantize(fixed, scheme)
-    # Nothing is clipped, so x itself has the tap's derivative, in forward mode too.
-    return rebuild(q, tap=x, requires_grad=True)
+        scale, zero_point = codes.calibrate(fixed, scheme)
+        values = codes.encode(fixed, scale, zero_point, None, scheme)
+    # x itself serves as the tap, which gives derivatives in forward mode too.
+    if weight._meta.static or clips(scheme):
+        x = jnp.where(codes.slopes(fixed, scale, zero_point, None, scheme)[0], x, 0)
+    return QArray(values, scale, zero_point, Meta(scheme, x.dtype, requires_grad=True), x)
+
+
+def _leading_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
+    """If `scheme` is plain int8 over some trailing axes, the number of the others."""
+    shared = reduced_axes(scheme, shape)
+    rows = len(shape) - len(shared)
+    plain = dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW
+    return rows if plain and shared == tuple(range(rows, len(shape))) else None
+
+
+def split_adapter(x: Operand) -> tuple[Operand, dict[str, jax.Array]]:
+    if not isinstance(x, QArray):
+        return x, {}
+    return rebuild(x, extras=without_adapter(x._extras)), adapter_of(x._extras)
 
 
 def _has_tap(x: Operand) -> bool:

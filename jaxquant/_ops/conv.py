@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes
-from jaxquant._array.qarray import Operand, QArray, group_size
-from jaxquant._ops.bilinear import as_input, bilinear
+from jaxquant._array.extras import adapter_delta
+from jaxquant._array.qarray import Operand, QArray, dequantize, group_size, has_adapter
+from jaxquant._ops.bilinear import as_input, bilinear, split_adapter
 
 
 def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) -> jax.Array:
@@ -17,7 +19,9 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
     incomplete on a GPU. Scales per example and per output feature are applied to the result.
     """
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    lhs, rhs = as_input(lhs, rhs, lhs_spec[1:]), as_input(rhs, lhs, rhs_spec[1:])
+    inputs = dequantize(lhs) if has_adapter(lhs) else lhs
+    rhs, adapter = split_adapter(rhs)
+    lhs, rhs = as_input(inputs, rhs, lhs_spec[1:]), as_input(rhs, inputs, rhs_spec[1:])
     working = codes.working_dtype(dtype)
 
     def convolve(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -42,4 +46,9 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
         b, b_scale = split(b, rhs_spec[0], out_spec[1])
         return (convolve(a, b) * (a_scale * b_scale)).astype(dtype)
 
-    return bilinear(on_codes, lambda a, b: convolve(a, b).astype(dtype), lhs, rhs)
+    @jax.checkpoint
+    def on_adapter(x: jax.Array, adapter: Any) -> jax.Array:
+        return convolve(x, jnp.broadcast_to(adapter_delta(**adapter), rhs.shape)).astype(dtype)
+
+    out = bilinear(on_codes, lambda a, b: convolve(a, b).astype(dtype), lhs, rhs)
+    return out + on_adapter(dequantize(inputs), adapter) if adapter else out

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxquant._array import blocks, codes, taps
+from jaxquant._array import blocks, codes, extras, taps
 from jaxquant._array.qarray import Operand, QArray, group_size, packed, unpacked
 
 
@@ -35,12 +36,18 @@ substitute_value.defjvp(lambda primals, tangents: (substitute_value(*primals), t
 
 def _float_tangent(x: Operand, tangent: Any) -> jax.Array | None:
     """The tangent of the float array that `x` stands for, or None if that is zero."""
+    if isinstance(x, tuple):  # Not an operand, but something that is passed through.
+        return None
     if not isinstance(x, QArray):
         return None if taps.is_zero(tangent) or tangent.dtype == jax.dtypes.float0 else tangent
     if x._tap is not None:
         return None if taps.is_zero(tangent._tap) else tangent._tap
-    if taps.is_zero(tangent.scale):
-        return None
-    d_scale = blocks.expand(tangent.scale, x.shape, group_size(x))
-    steps = codes.centred(x.values, x.zero_point, group_size(x), d_scale.dtype)
-    return (steps * d_scale).astype(x.dtype)
+    terms = []
+    if not taps.is_zero(tangent.scale):
+        d_scale = blocks.expand(tangent.scale, x.shape, group_size(x))
+        terms.append(codes.centred(x.values, x.zero_point, group_size(x), d_scale.dtype) * d_scale)
+    adapter = extras.adapter_of(x._extras)
+    for name in adapter:
+        if not taps.is_zero(tangent._extras[name]):
+            terms.append(extras.adapter_delta(**{**adapter, name: tangent._extras[name]}))
+    return jnp.broadcast_to(sum(terms), x.shape).astype(x.dtype) if terms else None

@@ -10,9 +10,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes
-from jaxquant._array.qarray import Operand, QArray, group_size, packed, unpacked
+from jaxquant._array.qarray import (
+    Operand,
+    QArray,
+    check_codes,
+    dequantize,
+    group_size,
+    has_adapter,
+    packed,
+    unpacked,
+)
 from jaxquant._ops import layout, portable
-from jaxquant._ops.bilinear import as_input, bilinear
+from jaxquant._ops.bilinear import as_input, bilinear, split_adapter
 from jaxquant._ops.code_dot import code_dot
 
 Axes = Sequence[int]
@@ -27,6 +36,8 @@ def dot_general(lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
     lhs, rhs = unpacked(operands)
+    if has_adapter(lhs) or has_adapter(rhs):
+        return _with_adapter(lhs, rhs, numbers, precision, dtype)
     left_axes, right_axes = numbers[0]
     lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
 
@@ -35,6 +46,31 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
 
     on_codes = functools.partial(_on_codes, numbers=numbers, precision=precision, dtype=dtype)
     return bilinear(on_codes, on_floats, lhs, rhs)
+
+
+def _with_adapter(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+    """The base's product plus the adapter's, which never builds a weight-sized array."""
+    side = int(has_adapter(rhs))
+    operands = [lhs, rhs]
+    x, (base, adapter) = dequantize(operands[1 - side]), split_adapter(operands[side])
+    operands[side] = base
+    # As an einsum: the weight's axes are numbered, then x's, then the rank.
+    pairs = [*zip(*numbers[0], strict=True), *zip(*numbers[1], strict=True)]
+    shared = {pair[1 - side]: pair[side] for pair in pairs}
+    x_axes = [shared.get(axis, base.ndim + axis) for axis in range(x.ndim)]
+    free = [a for a in x_axes if a >= base.ndim], [a for a in range(base.ndim) if a not in x_axes]
+    out_axes = [*numbers[1][side], *free[1 - side], *free[side]]
+    working, rank = codes.working_dtype(dtype), base.ndim + x.ndim
+    terms = [x.astype(working), x_axes]
+    for factor in adapter.values():
+        own = [axis for axis in range(base.ndim) if factor.shape[axis] == base.shape[axis]]
+        factor = factor.reshape(*(base.shape[axis] for axis in own), factor.shape[-1])
+        terms += [factor.astype(working), [*own, rank]]
+    # An axis that the weight was broadcast along is in neither factor.
+    present = [axis for axis in out_axes if any(axis in axes for axes in terms[1::2])]
+    delta = jnp.einsum(*terms, present, precision=precision)
+    delta = jnp.expand_dims(delta, [i for i, axis in enumerate(out_axes) if axis not in present])
+    return dot_general(operands[0], operands[1], numbers, precision, dtype) + delta.astype(dtype)
 
 
 class _Plan(NamedTuple):
@@ -92,6 +128,7 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -
     swap = not isinstance(rhs, QArray) or (isinstance(lhs, QArray) and _larger(lhs, rhs))
     x, w = (rhs, lhs) if swap else (lhs, rhs)
     (x_summed, w_summed), (x_batch, w_batch) = (pair[::-1] if swap else pair for pair in numbers)
+    check_codes(w)
     plan = _plan(w, w_summed, w_batch)
     partner = dict(zip((*w_summed, *w_batch), (*x_summed, *x_batch), strict=True))
     rows = [axis for axis in range(x.ndim) if axis not in partner.values()]

@@ -24,27 +24,13 @@ def gather(
     """As `lax.gather`. Returns NotImplemented for a window that cuts across groups."""
     fills = mode == Mode.FILL_OR_DROP
     fill = np.nan if fill_value is None else float(fill_value)
-    indexed = numbers.start_index_map
-    runs = [layout.run_length(q, axis) for axis in range(q.ndim)]
-    cuts = any(1 < runs[a] < q.shape[a] and 1 < sizes[a] < q.shape[a] for a in indexed)
-    if cuts or q.size == 0 or (fills and np.isinf(fill)):
+    if q.size == 0 or (fills and np.isinf(fill)):
         return NotImplemented
-
-    dtype = jax.dtypes.canonicalize_dtype(int)
-    per_index = lambda items: np.array(items, dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
-    indices = lax.convert_element_type(indices, dtype)
-    starts = jnp.clip(indices, 0, per_index([q.shape[a] - sizes[a] for a in indexed]))
-    block_sizes = [-(-size // run) for size, run in zip(sizes, runs, strict=True)]
-    take = lambda x, at, window: lax.gather(x, at, numbers, window, mode=Mode.PROMISE_IN_BOUNDS)
-
-    def follow(param: jax.Array) -> jax.Array:
-        batched = numbers.operand_batching_dims
-        shape = [q.shape[a] if a in batched else size for a, size in enumerate(param.shape)]
-        at = starts // per_index([runs[a] for a in indexed])
-        return take(jnp.broadcast_to(param, shape), at, block_sizes)
-
-    result = layout.rearrange(q, lambda x: take(x, starts, sizes), follow)
-    if not fills:
+    indices = lax.convert_element_type(indices, jax.dtypes.canonicalize_dtype(int))
+    last = [q.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
+    starts = jnp.clip(indices, 0, _per_index(last, indices))
+    result = _in_bounds(q, starts, numbers, sizes)
+    if result is NotImplemented or not fills:
         return result
     # Out of bounds, a code of 1 times a scale of `fill` gives the fill value.
     inside = jnp.expand_dims((starts == indices).all(-1), numbers.offset_dims)
@@ -55,4 +41,28 @@ def gather(
         scale=where(result.scale, fill),
         zero_point=where(result.zero_point, 0),
         tap=where(result._tap, 0),
+        extras={name: jnp.where(inside[..., None], x, 0) for name, x in result._extras.items()},
     )
+
+
+def _per_index(items: list[int], indices: jax.Array) -> np.ndarray:
+    return np.array(items, indices.dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
+
+
+@layout.moves_extras
+def _in_bounds(
+    q: QArray, starts: jax.Array, numbers: lax.GatherDimensionNumbers, sizes: tuple[int, ...]
+) -> QArray:
+    indexed, batched = numbers.start_index_map, numbers.operand_batching_dims
+    runs = [layout.run_length(q, axis) for axis in range(q.ndim)]
+    if any(1 < runs[a] < q.shape[a] and 1 < sizes[a] < q.shape[a] for a in indexed):
+        return NotImplemented
+    take = lambda x, at, window: lax.gather(x, at, numbers, window, mode=Mode.PROMISE_IN_BOUNDS)
+
+    def follow(param: jax.Array) -> jax.Array:
+        shape = [q.shape[a] if a in batched else size for a, size in enumerate(param.shape)]
+        at = starts // _per_index([runs[a] for a in indexed], starts)
+        window = [-(-size // run) for size, run in zip(sizes, runs, strict=True)]
+        return take(jnp.broadcast_to(param, shape), at, window)
+
+    return layout.rearrange(q, lambda x: take(x, starts, sizes), follow)

@@ -4,6 +4,7 @@ None changes a code. One that the scales cannot follow returns NotImplemented.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,9 +15,45 @@ from jax import lax
 
 from jaxquant._array import blocks, checks, taps
 from jaxquant._array.blocks import Shape
-from jaxquant._array.qarray import QArray, Transposed, group_size, rebuild
+from jaxquant._array.qarray import (
+    Meta,
+    QArray,
+    Transposed,
+    arrays_of,
+    group_size,
+    has_adapter,
+    rebuild,
+)
+from jaxquant._array.scheme import Scheme
 
 Move = Callable[[Any], Any]
+
+
+def moves_extras(op: Callable[..., QArray]) -> Callable[..., QArray]:
+    """Extends a layout operation to a QArray's extras, by running it with each as the scale."""
+
+    @functools.wraps(op)
+    def run(q: QArray, *args: Any) -> QArray:
+        out = op(q, *args)
+        if out is NotImplemented or not q._extras:
+            return out
+
+        def follow(extra: jax.Array) -> jax.Array | None:
+            moved = op(QArray(q.values, extra, None, Meta(Scheme(), q.dtype)), *args)
+            if moved is NotImplemented:
+                return None
+            return blocks.expand(moved.scale, moved.shape, group_size(moved))
+
+        extras = {name: jax.vmap(follow, -1, -1)(extra) for name, extra in q._extras.items()}
+        lost = any(extra is None for extra in extras.values())
+        return NotImplemented if lost else rebuild(out, extras=extras)
+
+    return run
+
+
+def each_leaf(q: QArray, fn: Move) -> QArray:
+    """Applies an operation that keeps shapes to every array in `q`."""
+    return rebuild(rearrange(q, fn, fn), extras=jax.tree.map(fn, q._extras))
 
 
 def rearrange(q: QArray, move: Move, follow: Move, group: int | None = None) -> QArray:
@@ -38,7 +75,9 @@ def rearrange(q: QArray, move: Move, follow: Move, group: int | None = None) -> 
         size = group or scheme.group_size
         scheme = dataclasses.replace(scheme, reduce_axis=axis - values.ndim, group_size=size)
     scheme = blocks.describe(scheme, scale.shape, values.shape)
-    return rebuild(q, values=values, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme)
+    return rebuild(
+        q, values=values, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme, roles=""
+    )
 
 
 def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
@@ -60,6 +99,7 @@ def astype(q: QArray, dtype: Any) -> QArray:
     return rebuild(q, tap=tap, dtype=dtype)
 
 
+@moves_extras
 def transpose(q: QArray, axes: Sequence[int]) -> QArray:
     move = lambda x: lax.transpose(x, axes)
     result = rearrange(q, move, move)
@@ -75,6 +115,7 @@ def stored_codes(q: QArray) -> Transposed:
     return q._transposed or Transposed(q.values, tuple(range(q.ndim)))
 
 
+@moves_extras
 def reshape(q: QArray, shape: Shape) -> QArray:
     move = lambda x: x.reshape(shape)
     if q.size == 0:
@@ -121,6 +162,7 @@ def factors(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield left, right
 
 
+@moves_extras
 def broadcast_in_dim(q: QArray, shape: Shape, dimensions: Sequence[int]) -> QArray:
     sizes = dict(zip(dimensions, q.scale.shape, strict=True))
     kept = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
@@ -131,6 +173,7 @@ def broadcast_in_dim(q: QArray, shape: Shape, dimensions: Sequence[int]) -> QArr
     )
 
 
+@moves_extras
 def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None) -> QArray:
     spans = []
     for axis, (start, limit) in enumerate(zip(starts, limits, strict=True)):
@@ -151,6 +194,7 @@ def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None)
     )
 
 
+@moves_extras
 def dynamic_slice(q: QArray, starts: Sequence[Any], sizes: Shape) -> QArray:
     firsts, counts = [], []
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
@@ -170,6 +214,7 @@ def _divided(index: Any, run: int) -> jax.Array:
     return lax.convert_element_type(index, jax.dtypes.canonicalize_dtype(int)) // run
 
 
+@moves_extras
 def reverse(q: QArray, axes: Sequence[int]) -> QArray:
     if any(q.shape[axis] % run_length(q, axis) for axis in axes):
         return NotImplemented
@@ -177,6 +222,7 @@ def reverse(q: QArray, axes: Sequence[int]) -> QArray:
     return rearrange(q, move, move)
 
 
+@moves_extras
 def spread(q: QArray, axis: int) -> QArray:
     """`q` with a scale for each position along `axis`, so that the axis can be cut anywhere."""
     if blocks.grouped_axis(q.scale.shape, q.shape) == axis:
@@ -187,15 +233,16 @@ def spread(q: QArray, axis: int) -> QArray:
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> QArray:
-    if not all(isinstance(q, QArray) for q in parts):
+    if not all(isinstance(q, QArray) and not has_adapter(q) for q in parts):
         return NotImplemented
     if any(run_length(q, axis) > 1 and q.scale.size * q.shape[axis] >= q.size for q in parts):
         return NotImplemented
     parts = [spread(q, axis) for q in parts]
-    if len({(q._meta, q._tap is None, replaced(q.scale.shape, axis, 0)) for q in parts}) > 1:
+    arrays = list(map(arrays_of, parts))
+    across = [jax.tree.map(lambda x: replaced(x.shape, axis, 0), tree) for tree in arrays]
+    if any(
+        (q._meta, shapes) != (parts[0]._meta, across[0])
+        for q, shapes in zip(parts, across, strict=True)
+    ):
         return NotImplemented
-    arrays = [{"values": q.values, "scale": q.scale, "zero_point": q.zero_point} for q in parts]
-    join = lambda *pieces: lax.concatenate(pieces, axis)
-    return rebuild(
-        parts[0], **jax.tree.map(join, *arrays), tap=jax.tree.map(join, *(q._tap for q in parts))
-    )
+    return rebuild(parts[0], **jax.tree.map(lambda *xs: lax.concatenate(xs, axis), *arrays))

@@ -149,6 +149,12 @@ def test_dequantize_takes_a_tree():
     chex.assert_trees_all_equal(jq.dequantize({"q": Q, "n": [3]}), {"q": FLOATS, "n": [3]})
 
 
+@pytest.mark.parametrize("use", [jq.dequantize, lambda q: q @ X.T])
+def test_casting_the_leaves_is_an_error(use):
+    with pytest.raises(TypeError, match="cast separately"):
+        use(jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), Q))
+
+
 def test_it_is_immutable():
     with pytest.raises(TypeError, match=r"\.at\["):
         Q[0] = 1.0

@@ -118,6 +118,14 @@ def test_an_output_head_survives_an_outlier_channel(tie, ids):
         assert qparams["head"] is qparams["table"]
 
 
+def test_the_biases_of_experts_stay_float():
+    fn = lambda p, x, i: jnp.einsum("td,tdf->tf", x, p["w"][i]) + p["b"][i]
+    qparams = jq.quantize_params(
+        fn, {"w": uneven(2, 64, 8), "b": uneven(2, 8)}, X, jnp.ones(5, int)
+    )
+    assert scales(qparams) == {"w": (2, 1, 8), "b": None}
+
+
 def test_the_first_matching_rule_wins_and_unmatched_leaves_stay_float():
     grouped = jq.Scheme(reduce_axis="contracting", group_size=32)
     recipe = jq.Recipe(jq.Rule("*/mlp/up", None), jq.Rule("mlp*", weight=grouped))
@@ -144,6 +152,12 @@ def test_abstract_parameters_give_abstract_qarrays():
         (jax.jit(lambda p, x: model({**p, "head": PARAMS["head"]}, x)), {}, "closes over"),
         (model, {"kwargs": {"head": False}}, "never reached.*'head/w'"),
         (lambda p, x: model({**p, "head": {"w": p["head"]["w"] * 2}}, x), {}, r"'head/w' \(by mul"),
+        (
+            lambda p, x: model(p, x, head=False).sum() + p["head"]["w"],
+            {},
+            r"'head/w' \(used by add",
+        ),
+        (model, {"recipe": jq.Recipe(jq.Rule("*", "w8"), jq.Rule("head/w"))}, "never applies"),
         (model, {"recipe": jq.Rule("*", None)}, "recipe keeps every weight float"),
         (
             model,

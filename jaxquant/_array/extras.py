@@ -1,0 +1,29 @@
+"""The optional leaves of a weight.
+
+Each is laid out as a scale without groups, with one more axis at the end, so that it can follow the
+codes through any layout operation.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# The lowest and highest value of the weight's input, when that is quantized statically.
+RANGE = "input_range"
+# While ranges are being measured, the place where this layer's are recorded.
+SLOT = "input_slot"
+# A low-rank adapter, which adds the sum of a * b over their last axis to the weight.
+ADAPTER = ("a", "b")
+
+
+def adapter_of(extras: dict[str, Any]) -> dict[str, Any]:
+    return {name: extras[name] for name in ADAPTER if name in extras}
+
+
+def without_adapter(extras: dict[str, Any]) -> dict[str, Any]:
+    return {name: extra for name, extra in extras.items() if name not in ADAPTER}
+
+
+def adapter_delta(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("...r,...r->...", a, b)

@@ -1,0 +1,106 @@
+"""Reports the weights that do not get what the recipe asks for."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxquant._array.checks import is_float
+from jaxquant._array.qarray import is_qarray
+from jaxquant._model.recipe import Recipe, Rule, first_match, matches
+from jaxquant._model.usage import Survey
+
+# Smaller arrays are not worth a warning. A constant table must be far larger, because rotary
+# position tables are looked up like weights.
+_LARGE, _LARGE_CONSTANT, _LARGE_CONSTANT_TABLE = 4096, 64, 1 << 20
+
+
+def report_float_weights(
+    params: dict[str, Any], found: Survey, recipe: Recipe, weights: set[str], any_chosen: bool
+) -> None:
+    """`weights` are the paths that the trace uses as weights."""
+    if any_chosen:
+        notes = [
+            f"The rule {rule.pattern!r} quantizes nothing: no array that it matches is the weight "
+            "of a dot, a convolution or a lookup."
+            for rule in recipe.rules
+            if _quantizes(rule) and not any(matches(rule.pattern, name) for name in weights)
+        ]
+    else:
+        notes = [f"Nothing was quantized: {_why_nothing(params, weights)}."]
+    large = {
+        index: repr(name)
+        for index, (name, x) in enumerate(params.items())
+        if name not in weights and not is_qarray(x) and is_float(x.dtype)
+        if x.ndim >= 2 and x.size >= _LARGE and _quantizes(first_match(recipe, name))
+    }
+    closed_over = {
+        usage.leaf: f"one of shape {found.shapes[usage.leaf]}"
+        for usage in found.usages
+        if usage.leaf >= len(params)
+        and math.prod(found.shapes[usage.leaf])
+        >= (_LARGE_CONSTANT if usage.kind in ("dot", "conv") else _LARGE_CONSTANT_TABLE)
+    }
+    notes += [
+        f"The rule {rule.pattern!r} never applies, because earlier rules match first. Move it up."
+        for rule in recipe.rules
+        if rule.pattern != "*" and all(first_match(recipe, name) != rule for name in params)
+    ]
+    sizes = [x.size for x in params.values()]
+    findings = {
+        "The function closes over weights, which stay float: {}. Pass them in params.": list(
+            closed_over.values()
+        ),
+        "The trace never reached these large parameters, which stay float: {}. Trace a function "
+        "that uses them, or match them with Rule(pattern, None).": [
+            name for index, name in large.items() if index not in found.reached
+        ],
+        "These parameters are computed on before their dot, so they stay float: {}. Do that once "
+        "beforehand, or match them with Rule(pattern, None).": [
+            f"{name} (by {found.computed[i]})" for i, name in large.items() if i in found.computed
+        ],
+        "These large parameters are not used as the weight of a dot, a convolution or a lookup, "
+        "so they stay float: {}. Match them with Rule(pattern, None) if that is intended.": [
+            f"{name} (used by {found.reached[i]})"
+            for i, name in large.items()
+            if i in found.reached and i not in found.computed and sizes[i] >= sum(sizes) / 10
+        ],
+    }
+    notes += [sentence.format(listed(items)) for sentence, items in findings.items() if items]
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=4)
+
+
+def check_all_ran(ran: Mapping[str, Any], when: str) -> None:
+    """`ran` says, for each layer of each static weight, whether its input was measured."""
+    idle = [
+        repr(name) + f" (layers {np.flatnonzero(~np.asarray(mask)).tolist()})" * (mask.size > 1)
+        for name, mask in ran.items()
+        if not mask.all()
+    ]
+    if idle:
+        raise ValueError(
+            f"These weights never ran {when}, so their inputs have no range: {listed(idle)}. Add "
+            "data that reaches them, or give them a rule without static ranges, such as 'w8a8'."
+        )
+
+
+def listed(items: list[str]) -> str:
+    return ", ".join(items[:8]) + (f" and {len(items) - 8} more" * (len(items) > 8))
+
+
+def _quantizes(rule: Rule | None) -> bool:
+    return rule is not None and (rule.preset or rule.weight) is not None
+
+
+def _why_nothing(params: dict[str, Any], weights: set[str]) -> str:
+    if any(map(is_qarray, params.values())):
+        return "the weights are QArrays already. Start from the float parameters"
+    if weights:
+        return "the recipe keeps every weight float. Add a rule such as Rule('*', 'w8')"
+    return (
+        "no array in params is the weight of a dot, a convolution or a lookup. Check that the "
+        "function takes its weights from its first argument"
+    )

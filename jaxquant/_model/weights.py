@@ -1,0 +1,106 @@
+"""Turns a float parameter into a weight. Training and conversion both go through here."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._array import taps
+from jaxquant._array.extras import RANGE
+from jaxquant._array.qarray import QArray, rebuild
+from jaxquant._array.quantize import quantize
+from jaxquant._array.scheme import code_range
+from jaxquant._model.plan import Choice
+from jaxquant._model.reporting import check_all_ran
+from jaxquant._ops.derivative import substitute_value
+
+# What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
+# their fixed zero points; "ranges" has the static ranges, and "batches" how many each has seen.
+State = dict[str, dict[str, jax.Array]]
+
+
+def quantize_weight(
+    name: str,
+    x: Any,
+    choice: Choice,
+    state: Mapping[str, Any],
+    *,
+    key: jax.Array | None = None,
+    requires_grad: bool = False,
+) -> QArray:
+    scale, zero_point = (state.get(part, {}).get(name) for part in ("scales", "zero_points"))
+    if scale is not None:
+        # An optimizer can step a small scale past zero.
+        scale = jnp.maximum(jnp.abs(scale), float(jnp.finfo(jnp.float32).tiny))
+        # LSQ's gradient scale, which balances a scale's updates against those of its weights.
+        factor = 1 / math.sqrt(x.size / scale.size * code_range(choice.weight)[1])
+        scale = substitute_value(scale * factor, scale)
+    if zero_point is not None:
+        zero_point = jnp.round(zero_point).astype(choice.weight.dtype)
+    given = {"scale": scale, "zero_point": zero_point, "key": key}
+    q = quantize(x, choice.weight, **given, requires_grad=requires_grad)
+    if scale is not None:  # A given scale would hide a NaN.
+        q = rebuild(q, scale=jnp.where(jnp.isnan(x).any(), jnp.nan, q.scale))
+    usage = {"activation": choice.activation, "static": choice.static, "roles": choice.roles}
+    return with_range(rebuild(q, is_weight=True, **usage), state.get("ranges", {}).get(name))
+
+
+def with_range(q: QArray, ends: Any) -> QArray:
+    if ends is None or not q._meta.static:
+        return q
+    return rebuild(q, extras={**q._extras, RANGE: jnp.asarray(ends, jnp.float32)})
+
+
+def convert(
+    params: Mapping[str, Any], choices: Mapping[str, Choice], state: Mapping[str, Any]
+) -> dict[str, QArray]:
+    """The frozen weights of a model. A tied one is stored once, and abstract ones stay abstract."""
+    counts = {name: n for name, n in state.get("batches", {}).items() if name in choices}
+    check_all_ran(
+        {name: n > 0 for name, n in counts.items() if _is_known(n)}, "on a non-zero input"
+    )
+    weights: dict[str, QArray] = {}
+    shared: dict[Any, QArray] = {}
+    for name, choice in choices.items():
+        x = params[name]
+        if isinstance(x, jax.ShapeDtypeStruct):
+            weights[name] = _abstract_weight(name, x, choice)
+            continue
+        key = id(x), choice, name if name in state.get("scales", {}) else None
+        if key not in shared:
+            shared[key] = quantize_weight(name, x, choice, state)
+        weights[name] = q = with_range(shared[key], state.get("ranges", {}).get(name))
+        if _is_known(q.scale) and jnp.isnan(q.scale).any():
+            raise ValueError(
+                f"The parameter {name!r} holds NaN, so it cannot be quantized. Check the "
+                "checkpoint, or the training run that made it."
+            )
+    return weights
+
+
+def _is_known(x: Any) -> bool:
+    return not (taps.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct))
+
+
+def _abstract_weight(name: str, x: Any, choice: Choice) -> QArray:
+    ends = lambda: jnp.zeros((*choice.range_shape(x.shape), 2))
+    return jax.eval_shape(lambda x: with_range(quantize_weight(name, x, choice, {}), ends()), x)
+
+
+def check_state(state: Any, params: Mapping[str, Any], choices: Mapping[str, Choice]) -> None:
+    if not isinstance(state, Mapping) or not set(state) <= {
+        "scales",
+        "zero_points",
+        "ranges",
+        "batches",
+    }:
+        raise TypeError(f"state must come from jq.qat(...).init, but it is {state!r:.200}.")
+    for name, choice in choices.items():
+        expected = (*choice.range_shape(params[name].shape), 2)
+        if choice.static and jnp.shape(state.get("ranges", {}).get(name, 0)) != expected:
+            raise ValueError(
+                f"The state has no activation range for {name!r}. Make it with init, from the "
+                "same model and recipe."
+            )

@@ -1,0 +1,1 @@
+"""How jq.nnx runs a module under lift."""

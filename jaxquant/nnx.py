@@ -1,0 +1,158 @@
+"""Quantizing and training Flax NNX modules."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jaxquant._array.qarray import is_qarray
+from jaxquant._model import adapters, weights
+from jaxquant._model.plan import plan
+from jaxquant._model.qat import initial_state
+from jaxquant._model.quantize_params import quantize_params
+from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.tracing import Trace
+from jaxquant._nnx import graph, modules
+from jaxquant._nnx.modules import Companion, FrozenParam, QuantizationStat, QuantizedWeight
+
+__all__ = ["convert", "qat", "quantize"]
+
+_M = TypeVar("_M", bound=nnx.Module)
+_Method = Callable[..., Any] | str | None
+
+
+def quantize(
+    model: _M,
+    *example_args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    method: _Method = None,
+    recipe: Recipe | Rule | str = "w8",
+    data: Iterable[Any] | None = None,
+) -> _M:
+    """Returns a new module, to call as before, whose weights are QArrays.
+
+    `method` is the name of the method to trace, or a function of the module that uses all its
+    weights. The other arguments are those of `jq.quantize_params`. An abstract model from
+    `nnx.eval_shape` gives an abstract result.
+    """
+    fn, params, named = _as_function(model, method, kwargs)
+    qparams = quantize_params(fn, params, *example_args, kwargs=named, recipe=recipe, data=data)
+    new = {name: (QuantizedWeight, q) for name, q in qparams.items() if is_qarray(q)}
+    return modules.derive(model, new, {})
+
+
+def qat(
+    model: _M,
+    *example_args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    method: _Method = None,
+    recipe: Recipe | Rule | str = "w8a8",
+    learn_scales: bool = False,
+    key: jax.Array | None = None,
+) -> _M:
+    """Returns a new module with float Params, which computes as it will once quantized.
+
+    Static ranges start from `example_args`, update after `train()` and stay fixed after `eval()`.
+    Learned scales are Params. With a `key`, weights are rounded stochastically in training.
+    """
+    fn, params, named = _as_function(model, method, kwargs)
+    choices = plan(Trace(fn, params, example_args, named), as_recipe(recipe), measured=True)
+
+    def start(params: Any, args: Any, named: Any) -> Any:
+        trace = Trace(fn, params, args, named)
+        return initial_state(trace.run, trace.params, choices, learn_scales)
+
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):
+        state = jax.eval_shape(
+            lambda p, rest: start(p, example_args, named | {"rest": rest}), params, named["rest"]
+        )
+    else:
+        state = start(params, example_args, named)
+    rounding = {} if key is None else {"rngs": nnx.RngStream(key, tag="rounding")}
+    kind = lambda part: nnx.Param if part == "scales" else QuantizationStat
+    own = lambda name: {part: kind(part)(x[name]) for part, x in state.items() if name in x}
+    held = {name: Companion(choice, own(name) | rounding) for name, choice in choices.items()}
+    return modules.derive(model, {}, held)
+
+
+def convert(model: _M) -> _M:
+    """Returns the quantized module that one from `qat` stands for, with the very same codes."""
+    call, held = _opened(model)
+    choices = {name: c.choice for name, c in held.items() if c.choice is not None}
+    if not choices:
+        raise TypeError(
+            "convert takes a module from jq.nnx.qat. Use jq.nnx.quantize for a float module."
+        )
+    converted = weights.convert(call.values, choices, modules.qat_state(held))
+    return modules.derive(model, {name: (QuantizedWeight, q) for name, q in converted.items()}, {})
+
+
+@adapters.add_adapters.register
+def _add_adapters(model: nnx.Module, *, rank: int, key: jax.Array, match: str = "*") -> Any:
+    call, held = _opened(model)
+    if held:
+        raise ValueError(
+            "This module has adapters already, or is from jq.nnx.qat. Call jq.merge_adapters or "
+            "jq.nnx.convert first."
+        )
+    new = adapters.new_adapters(call.values, rank, key, match)
+    held = {name: Companion(None, jax.tree.map(nnx.LoRAParam, pair)) for name, pair in new.items()}
+    return modules.derive(model, _retyped(call, nnx.Param, FrozenParam), held)
+
+
+@adapters.merge_adapters.register
+def _merge_adapters(model: nnx.Module) -> Any:
+    call, held = _opened(model)
+    adapted = modules.adapted(call, held)
+    if not adapted:
+        raise ValueError("This module has no adapters to merge. Add them with jq.add_adapters.")
+    merged = {name: (QuantizedWeight, adapters.merged(q)) for name, q in adapted.items()}
+    return modules.derive(model, {**_retyped(call, FrozenParam, nnx.Param), **merged}, {})
+
+
+def _retyped(call: graph.Call, old: type, new: type[nnx.Variable]) -> dict[str, Any]:
+    return {
+        name: (new, call.values[name]) for name, x in call.variables.items() if isinstance(x, old)
+    }
+
+
+def _opened(model: Any) -> tuple[graph.Call, dict[str, Companion]]:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"Expected an nnx.Module, not a {type(model).__name__}. Use jq.linen for a Linen "
+            "module, and jq.quantize_params for a function."
+        )
+    call = graph.Call(lambda module: None, model, (), {})
+    return call, modules.companions(call, model)
+
+
+def _as_function(model: Any, method: _Method, kwargs: Any) -> tuple[Any, dict[str, Any], Any]:
+    """A pure `fn(params, *args, **named)`, the Params by path, and `named`: all other state."""
+    call, held = _opened(model)
+    if held:
+        raise ValueError(
+            "This module is from jq.nnx.qat, or has adapters. Use jq.nnx.convert or "
+            "jq.merge_adapters on it."
+        )
+    if not callable(method):
+        name = method or "__call__"
+        if not callable(getattr(model, name, None)):
+            raise ValueError(
+                f"{type(model).__name__} has no method {name!r}. Pass method= with the name of "
+                "one, or a function of the module."
+            )
+        method = functools.partial(_call_method, name)
+    params = {name: x for name, (_, x) in _retyped(call, nnx.Param, nnx.Param).items()}
+    rest = {name: x for name, x in call.values.items() if name not in params}
+
+    def fn(params: Any, *args: Any, rest: Any, kwargs: Any) -> Any:
+        call = graph.Call(method, model, args, kwargs)
+        return call.pure({**call.values, **rest, **params}, call.arguments)
+
+    return fn, params, {"rest": rest, "kwargs": dict(kwargs or {})}
+
+
+def _call_method(name: str, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, name)(*args, **kwargs)
