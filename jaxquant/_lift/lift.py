@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant._array import taps
 from jaxquant._array.frozen import is_frozen, thawed
@@ -94,6 +95,11 @@ def trace(fn: Callable[..., Any], types: list[Any]) -> tuple[Any, Callable[[Any]
 
     def rebuild_output(values: Any) -> Any:
         tree, traced, static = outputs
+        # A constant comes out of a jaxpr as a NumPy array, which its user could change in place.
+        values = [
+            x if is_qarray(x) or isinstance(x, jax.Array | jax.Ref) else jnp.asarray(x)
+            for x in values
+        ]
         return substituted(tree, static, dict(zip(traced, values, strict=True)))
 
     return jax.make_jaxpr(flat)(*types), rebuild_output

@@ -28,6 +28,11 @@ def test_other_arguments_and_results_stay_as_they_are():
     assert (out["name"], out["count"]) == ("A", 3) and out["w"] is W
 
 
+def test_constant_results_are_jax_arrays():
+    outs = jq.lift(lambda w: (jnp.array(0), jnp.array([1.0, 2.0]), jnp.zeros(())))(W)
+    assert all(isinstance(out, jax.Array) for out in outs)
+
+
 def test_a_lifted_jit_does_not_leak_into_the_float_function():
     fn, w = jax.jit(lambda w, x: x @ w), uneven(8, 8)
     for _ in range(2):
