@@ -103,7 +103,8 @@ def with_linen() -> dict[str, jax.Array]:
     data = [(x,) for x, _ in batches(8)]
     qmodule, qvariables = jq.linen.quantize(module, variables, x, recipe=RECIPE, data=data)
     tmodule = jq.linen.qat(module, RECIPE)
-    trained = train(tmodule, {**tmodule.init(key, x), **variables}, QAT_STEPS)
+    _, with_ranges = tmodule.apply(variables, x, mutable=True)
+    trained = train(tmodule, with_ranges, QAT_STEPS)
     cmodule, cvariables = jq.linen.convert(tmodule, trained, x)
     return {
         "float": module.apply(variables, TEST_X),

@@ -1,5 +1,6 @@
 """Quantizing and training Flax Linen modules."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -113,6 +114,14 @@ def _separated(variables: Any) -> tuple[Any, dict[str, Any]]:
     return type(variables)({**rest, "params": params}), state
 
 
+def _joined(variables: Any, state: Mapping[str, Any]) -> Any:
+    """The inverse of `_separated`."""
+    if "scales" in state:
+        variables = {**variables, "params": {**variables["params"], _COLLECTION: state["scales"]}}
+    rest = {part: arrays for part, arrays in state.items() if part != "scales"}
+    return {**variables, _COLLECTION: rest} if rest else variables
+
+
 class _Lifted(nn.Module):
     """Applies the original module under `lift`, on the same variables."""
 
@@ -126,6 +135,16 @@ class _Lifted(nn.Module):
     @nn.nowrap
     def init_with_output(self, rngs: Any, *args: Any, **kwargs: Any) -> Any:
         return self.original().init_with_output(rngs, *args, **kwargs)
+
+    @nn.nowrap
+    def clone(self, **updates: Any) -> Any:
+        """Passes changes to the original's fields, such as `decode=True`, on to it."""
+        ours = {field.name for field in dataclasses.fields(self)}
+        theirs = {k: updates.pop(k) for k in list(updates) if k not in ours and k[0] != "_"}
+        if theirs:
+            module = self.original().clone(**theirs)
+            updates["original"] = lambda: module
+        return super().clone(**updates)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._bound_call("__call__", *args, **kwargs)
@@ -176,34 +195,29 @@ class _Training(_Lifted):
         options = {**kwargs, "rngs": rngs, "mutable": DenyList("params")}
         trace, choices = self._traced(variables, args, options, whole=True)
         state = initial_state(trace.run, trace.params, choices, self.learn_scales)
-        if "scales" in state:
-            variables = {
-                **variables,
-                "params": {**variables["params"], _COLLECTION: state.pop("scales")},
-            }
-        return out, {**variables, _COLLECTION: state} if state else variables
+        return out, _joined(variables, state)
 
     @nn.nowrap
     def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
         plain, state = _separated(variables)
         trace, choices = self._traced(plain, args, kwargs, whole=kwargs.get("method") is None)
+        mutable = kwargs.get("mutable", False)
         static = any(choice.static for choice in choices.values())
-        if (static and "ranges" not in state) or (self.learn_scales and "scales" not in state):
+        homes = [_COLLECTION] * (static and "ranges" not in state)
+        homes += ["params"] * (self.learn_scales and "scales" not in state)
+        if not all(in_filter(mutable, home) for home in homes):
             raise ValueError(
                 f"variables lacks the {_COLLECTION!r} entries that this module's init makes. Pass "
-                "every collection to apply; for pretrained weights, copy them over init's."
+                "every collection to apply. To make them for trained weights, call "
+                "_, variables = tmodule.apply(variables, x, mutable=True)."
             )
+        if homes:
+            state = {**initial_state(trace.run, trace.params, choices, self.learn_scales), **state}
         check_state(state, trace.params, choices)
         rngs = kwargs.get("rngs")
         key = rngs.get("rounding") if isinstance(rngs, Mapping) else None
         result, state = fake_quantized(trace.run, trace.params, choices, state, key)
-        mutable = kwargs.get("mutable", False)
         if mutable is False and not kwargs.get("capture_intermediates"):
             return result
-        out, updated = result[0], dict(result[1])
-        if "params" in updated:
-            updated["params"] = variables["params"]
-        state.pop("scales", None)
-        if state and in_filter(mutable, _COLLECTION):
-            updated[_COLLECTION] = state
-        return out, updated
+        own = _joined({"params": plain["params"]}, state)
+        return result[0], {**result[1], **{k: x for k, x in own.items() if in_filter(mutable, k)}}

@@ -1,18 +1,22 @@
 """Quantizing and training Flax NNX modules."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxquant._array.qarray import is_qarray
+from jaxquant._lift import compat
 from jaxquant._model import adapters, weights
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import Trace
 from jaxquant._nnx import graph, modules
 from jaxquant._nnx.modules import Companion, FrozenParam, QuantizationStat, QuantizedWeight
@@ -37,7 +41,7 @@ def quantize(
     weights. The other arguments are those of `jq.quantize_params`. An abstract model from
     `nnx.eval_shape` gives an abstract result.
     """
-    fn, params, named = _as_function(model, method, kwargs)
+    fn, params, named = _as_function(model, method, example_args, kwargs)
     qparams = quantize_params(fn, params, *example_args, kwargs=named, recipe=recipe, data=data)
     new = {name: (QuantizedWeight, q) for name, q in qparams.items() if is_qarray(q)}
     return modules.derive(model, new, {})
@@ -57,7 +61,7 @@ def qat(
     Static ranges start from `example_args`, update after `train()` and stay fixed after `eval()`.
     Learned scales are Params. With a `key`, weights are rounded stochastically in training.
     """
-    fn, params, named = _as_function(model, method, kwargs)
+    fn, params, named = _as_function(model, method, example_args, kwargs)
     choices = plan(Trace(fn, params, example_args, named), as_recipe(recipe), measured=True)
 
     def start(params: Any, args: Any, named: Any) -> Any:
@@ -128,7 +132,9 @@ def _opened(model: Any) -> tuple[graph.Call, dict[str, Companion]]:
     return call, modules.companions(call, model)
 
 
-def _as_function(model: Any, method: _Method, kwargs: Any) -> tuple[Any, dict[str, Any], Any]:
+def _as_function(
+    model: Any, method: _Method, args: Any, kwargs: Any
+) -> tuple[Any, dict[str, Any], Any]:
     """A pure `fn(params, *args, **named)`, the Params by path, and `named`: all other state."""
     call, held = _opened(model)
     if held:
@@ -151,7 +157,27 @@ def _as_function(model: Any, method: _Method, kwargs: Any) -> tuple[Any, dict[st
         call = graph.Call(method, model, args, kwargs)
         return call.pure({**call.values, **rest, **params}, call.arguments)
 
-    return fn, params, {"rest": rest, "kwargs": dict(kwargs or {})}
+    named = {"rest": rest, "kwargs": dict(kwargs or {})}
+    if assigned := _assigned(fn, params, args, named):
+        warnings.warn(
+            f"The model assigns to these parameters, so they stay float: {listed(assigned)}.",
+            stacklevel=3,
+        )
+        rest.update({name: params.pop(name) for name in assigned})
+    return fn, params, named
+
+
+def _assigned(fn: Any, params: dict[str, Any], args: Any, named: Any) -> list[str]:
+    """The matrices that the model gives new values, as spectral normalization does."""
+    names: list[str] = []
+
+    def new_values(params: Any, *args: Any, **named: Any) -> list[Any]:
+        changed = fn(params, *args, **named)[1]
+        names[:] = [name for name in changed if name in params and jnp.ndim(params[name]) >= 2]
+        return [jnp.asarray(changed[name].get_raw_value()) for name in names]
+
+    sources = compat.forwarded(Trace(new_values, params, args, named).jaxpr)
+    return [name for name, source in zip(names, sources, strict=True) if source is None]
 
 
 def _call_method(name: str, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:

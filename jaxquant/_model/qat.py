@@ -1,6 +1,7 @@
 """Quantization-aware training: float master weights, quantized on every call."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._array.qarray import is_qarray
+from jaxquant._array import blocks, codes
+from jaxquant._array.qarray import group_size, is_qarray
 from jaxquant._model.observing import Run, Tally, observe
 from jaxquant._model.plan import Choice, plan
 from jaxquant._model.recipe import Recipe, Rule, as_recipe
@@ -88,9 +90,16 @@ def initial_state(
             start = jnp.stack([nothing, nothing], -1), nothing
             state["ranges"][name], state["batches"][name] = _averaged(*start, tally)
     for name, q in weights.items() if learn_scales else ():
-        state["scales"][name] = q.scale
-        if q.zero_point is not None:  # As floats, so that the whole state can be differentiated.
-            state["zero_points"][name] = q.zero_point.astype(jnp.float32)
+        # Weights that start at zero have no range to go by. Give them a usual initializer's.
+        empty = blocks.sum_blocks(jnp.abs(params[name]), q.scale.shape, group_size(q)) == 0
+        reach = jnp.full(q.scale.shape, 3 / math.sqrt(q.size / q.scale.size))
+        usual = codes.range_parameters(-reach, reach, q.scheme)
+        scale, zero_point = jax.tree.map(
+            lambda a, b, empty=empty: jnp.where(empty, a, b), usual, (q.scale, q.zero_point)
+        )
+        state["scales"][name] = scale
+        if zero_point is not None:  # As floats, so that the whole state can be differentiated.
+            state["zero_points"][name] = zero_point.astype(jnp.float32)
     return {part: arrays for part, arrays in state.items() if arrays}
 
 
@@ -113,8 +122,11 @@ def fake_quantized(
     for name, tally in tallies.items():
         old = lax.stop_gradient((state["ranges"][name], state["batches"][name]))
         new["ranges"][name], new["batches"][name] = _averaged(*old, tally)
-    as_float = lambda x: x.dequantize() if is_qarray(x) and x._meta.is_weight else x
-    return jax.tree.map(as_float, out, is_leaf=is_qarray), new
+    # A function that returns its parameters gets floats, as it would without QAT.
+    is_ours = lambda x: is_qarray(x) and x._meta.is_weight and x.requires_grad
+    if any(map(is_ours, jax.tree.leaves(out, is_leaf=is_qarray))):
+        out = jax.tree.map(lambda x: x.dequantize() if is_ours(x) else x, out, is_leaf=is_qarray)
+    return out, new
 
 
 def _averaged(ends: jax.Array, batches: jax.Array, tally: Tally) -> tuple[jax.Array, jax.Array]:

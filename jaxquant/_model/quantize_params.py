@@ -55,6 +55,12 @@ def quantize_params(
     static = [repr(name) for name, choice in choices.items() if choice.static]
     if state is not None:
         check_state(state, trace.params, choices)
+        ranged = [name for name in state.get("ranges", {}) if name in choices]
+        if unused := [repr(name) for name in ranged if not choices[name].static]:
+            raise ValueError(
+                f"The state has ranges for {listed(unused)}, which this recipe would ignore. "
+                "Pass the recipe that was given to jq.qat."
+            )
     elif static and data is None and not abstract:
         raise ValueError(
             f"Static activation ranges need data, which {listed(static)} lack. Pass data=[batches "

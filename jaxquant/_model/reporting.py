@@ -101,6 +101,6 @@ def _why_nothing(params: dict[str, Any], weights: set[str]) -> str:
     if weights:
         return "the recipe keeps every weight float. Add a rule such as Rule('*', 'w8')"
     return (
-        "no array in params is the weight of a dot, a convolution or a lookup. Check that the "
-        "function takes its weights from its first argument"
+        "no array among the parameters goes straight to a dot, a convolution or a lookup. Check "
+        "that the model reads its weights from them, and does not compute on them first"
     )

@@ -58,7 +58,9 @@ def calibrate_ranges(
         raise ValueError(
             "data has no batches. Pass at least one; an iterator that was read before is empty."
         )
-    check_all_ran({name: t.low <= t.high for name, t in totals.items()}, "on any batch of data")
+    check_all_ran(
+        {name: t.low < t.high for name, t in totals.items()}, "on a non-zero input in data"
+    )
     return {name: _range(total, schemes[name]) for name, total in totals.items()}
 
 

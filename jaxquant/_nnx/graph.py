@@ -1,5 +1,6 @@
 """Calls an NNX module as a pure function of its state, and writes its updates back."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,7 +42,7 @@ def restore_classes(node: Any) -> None:
     for module in modules(node).values():
         if COMPANIONS in vars(module) and ORIGINAL in vars(type(module)):
             delattr(module, COMPANIONS)
-        object.__setattr__(module, "__class__", vars(type(module)).get(ORIGINAL, type(module)))
+        object.__setattr__(module, "__class__", original_type(module))
 
 
 class Call:
@@ -56,17 +57,13 @@ class Call:
         self._graphdef, state = nnx.split(self._nodes, graph=True)
         self._flat = dict(nnx.to_flat_state(state))
         self.arguments = [None if is_node(x) else x for x in leaves]
-        # The module's own paths are those that rules match; they drop its position in the list.
-        self._names = {p: path_name(p[1:] if p[0] == 0 else ("argument", *p)) for p in self._flat}
-        self.variables = {self._names[path]: x for path, x in self._flat.items()}
+        self.variables = {self._name(path): x for path, x in self._flat.items()}
         self.values = {name: _value(x) for name, x in self.variables.items()}
-        # Never written back: NNX's transforms reassign every variable, changed or not.
-        self.read_only: set[str] = set()
         self._new_graphdef: Any = None
 
     def pure(self, values: dict[str, Any], arguments: list[Any]) -> tuple[Any, Any]:
         """The result, and the part of the state that changed."""
-        flat = {p: _with_value(x, values[self._names[p]]) for p, x in self._flat.items()}
+        flat = {p: _with_value(x, values[self._name(p)]) for p, x in self._flat.items()}
         nodes = nnx.merge(self._graphdef, nnx.from_flat_state(flat), copy=True)
         restore_classes(nodes)
         graphdef, before = _flattened(nodes)
@@ -80,23 +77,42 @@ class Call:
         changed = [
             p for p, x in after.items() if p not in held or ids(held[p]) != ids(jax.tree.leaves(x))
         ]
-        changed = [path for path in changed if self._names.get(path) not in self.read_only]
-        self._changed, self._paths = changed, list(after)
-        return out, [after[path] for path in changed]
+        self._paths = list(after)
+        paths = {id(module): _Reference(path) for path, module in modules(nodes).items()}
+        out = jax.tree.map(lambda x: paths.get(id(x), x), out, is_leaf=lambda x: id(x) in paths)
+        return out, {self._name(path): after[path] for path in changed}
 
-    def write_back(self, changed: list[Any]) -> None:
-        """Touches only what the call changed, so a module that jit closes over can be called."""
-        updates = dict(zip(self._changed, changed, strict=True))
+    def write_back(self, out: Any, changed: dict[str, Any]) -> Any:
+        """Touches only what the call changed, so a module that jit closes over can be called.
+
+        Returns `out`, with the caller's own modules in place of their copies.
+        """
+        updates = {
+            path: changed[name] for path in self._paths if (name := self._name(path)) in changed
+        }
         if existing := {path: x for path, x in updates.items() if path in self._flat}:
             nnx.update(self._nodes, nnx.from_flat_state(existing))
-        if self._new_graphdef is None:
-            return
-        # The call set or deleted attributes, as sow and init_cache do.
-        flat = {path: self._flat.get(path, updates.get(path)) for path in self._paths}
-        rebuilt = modules(nnx.merge(self._new_graphdef, nnx.from_flat_state(flat)))
-        for path, module in modules(self._nodes).items():
-            if path in rebuilt:
-                _copy_attributes(rebuilt[path], module)
+        if self._new_graphdef is not None:  # It set or deleted attributes, as init_cache does.
+            flat = {path: self._flat.get(path, updates.get(path)) for path in self._paths}
+            rebuilt = modules(nnx.merge(self._new_graphdef, nnx.from_flat_state(flat)))
+            for path, module in modules(self._nodes).items():
+                if path in rebuilt:
+                    _copy_attributes(rebuilt[path], module)
+        own = modules(self._nodes)
+        is_reference = lambda x: isinstance(x, _Reference)
+        if not any(map(is_reference, jax.tree.leaves(out))):
+            return out
+        return jax.tree.map(lambda x: own[x.path] if is_reference(x) else x, out)
+
+    @staticmethod
+    def _name(path: Path) -> str:
+        """The module's own paths, which rules match, drop its position among the nodes."""
+        return path_name(path[1:] if path[0] == 0 else ("argument", *path))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    path: Path
 
 
 def _copy_attributes(source: nnx.Module, target: nnx.Module) -> None:
@@ -120,5 +136,12 @@ def _value(x: Any) -> Any:
     return x.get_raw_value() if isinstance(x, nnx.Variable) else x
 
 
+def original_type(x: Any) -> Any:
+    return vars(type(x)).get(ORIGINAL, type(x))
+
+
 def _with_value(x: Any, value: Any) -> Any:
-    return type(x).from_metadata(value, x.get_metadata()) if isinstance(x, nnx.Variable) else value
+    """Inside a call a weight is a Param again, for code that filters on that."""
+    if not isinstance(x, nnx.Variable):
+        return value
+    return original_type(x).from_metadata(value, x.get_metadata())

@@ -14,6 +14,7 @@ from flax import nnx
 
 from jaxquant._array.extras import ADAPTER
 from jaxquant._array.qarray import is_qarray
+from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.lift import interpret
 from jaxquant._model.adapters import with_adapter
 from jaxquant._model.plan import Choice
@@ -24,13 +25,27 @@ from jaxquant._nnx import graph
 class QuantizedWeight(nnx.Variable):
     """A frozen QArray. It is not a Param, so `nnx.grad` and optimizers pass it by."""
 
+    _jaxquant_original = nnx.Param
+
 
 class FrozenParam(nnx.Variable):
     """A float parameter of a model whose adapters are being trained."""
 
+    _jaxquant_original = nnx.Param
+
 
 class QuantizationStat(nnx.Variable):
     """Part of the QAT state that is not trained, such as a static range."""
+
+
+@functools.cache
+def _standing_for(kind: type, original: type) -> Any:
+    """The variable type `kind`, remembering the type of Param that it replaces."""
+    if kind is nnx.Param:
+        return original
+    return (
+        kind if original is nnx.Param else type(kind.__name__, (kind,), {graph.ORIGINAL: original})
+    )
 
 
 class Companion(nnx.Module):
@@ -38,13 +53,20 @@ class Companion(nnx.Module):
 
     def __init__(self, choice: Choice | None, variables: Mapping[str, Any]) -> None:
         self.choice = choice
-        self.use_running_average = False  # train() and eval() set this.
+        self.deterministic = self.use_running_average = False  # train() and eval() set both.
         for name, variable in variables.items():
             setattr(self, name, variable)
 
-    def set_view(self, use_running_average: bool | None = None) -> None:
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        given = [flag for flag in (deterministic, use_running_average) if flag is not None]
+        if given:
+            self.deterministic = self.use_running_average = any(given)
+
+    @property
+    def is_training(self) -> bool:
+        return not (self.deterministic or self.use_running_average)
 
     def arrays(self) -> dict[str, jax.Array]:
         return {name: x[...] for name, x in vars(self).items() if isinstance(x, nnx.Variable)}
@@ -90,7 +112,9 @@ def derive(
         name = graph.path_name(path)
         if name in variables:
             kind, value = variables[name]
-            flat[path] = x = kind.from_metadata(value, x.get_metadata())
+            flat[path] = x = _standing_for(kind, graph.original_type(x)).from_metadata(
+                value, x.get_metadata()
+            )
         if name in held:
             beside[path] = held[name]
     new = nnx.merge(graphdef, nnx.from_flat_state(flat))
@@ -133,26 +157,49 @@ def _lifted_class(cls: type) -> type:
     return type(cls)(f"Quantized{cls.__name__}", (cls,), namespace, **flags)
 
 
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
 def _lifted_method(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def lifted(module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-        call = graph.Call(method, module, args, kwargs)
-        held = companions(call, module)
-        training = {name: c for name, c in held.items() if c.choice is not None}
-        choices = {name: c.choice for name, c in training.items() if c.choice is not None}
-        values = {**call.values, **adapted(call, held)}
-        call.read_only = {name for name, x in values.items() if is_qarray(x) or name in choices}
-        run = lambda by, weights: interpret(
-            by, call.pure, ({**values, **weights}, call.arguments), {}
-        )
-        updating = {name: c for name, c in training.items() if not c.use_running_average}
-        key = next((vars(c)["rngs"]() for c in updating.values() if "rngs" in vars(c)), None)
-        (out, changed), state = fake_quantized(run, values, choices, qat_state(training), key)
-        call.write_back(changed)
-        for name, companion in updating.items():
-            if choices[name].static:
-                for part in ("ranges", "batches"):
-                    getattr(companion, part).set_value(state[part][name])
-        return out
+        try:
+            return _call_lifted(graph.Call(method, module, args, kwargs), module)
+        except _NEEDS_VALUES:
+            # A method such as a generation loop cannot be traced, but the layers that it calls
+            # can. That would miss only the scheme or adapter of a weight that it uses directly.
+            if graph.COMPANIONS in vars(module):
+                raise
+        return method(module, *args, **kwargs)
 
     return lifted
+
+
+def _call_lifted(call: graph.Call, module: nnx.Module) -> Any:
+    held = companions(call, module)
+    choices = {name: c.choice for name, c in held.items() if c.choice is not None}
+    values = {**call.values, **adapted(call, held)}
+
+    def run(by: Interpreter, weights: Mapping[str, Any]) -> Any:
+        inputs = {**values, **weights}
+        out, changed = interpret(by, call.pure, (inputs, call.arguments), {})
+        # NNX's transforms reassign every variable; a weight that is still a QArray is unchanged.
+        for name in [name for name in changed if is_qarray(inputs.get(name))]:
+            if not is_qarray(changed.pop(name).get_raw_value()):
+                raise TypeError(
+                    f"This method assigns to {name!r}, which it sees quantized. Assign to it from "
+                    "outside the module's methods, or keep it float with Rule(pattern, None)."
+                )
+        return out, changed
+
+    training = {name: held[name] for name in choices if held[name].is_training}
+    key = next((vars(c)["rngs"]() for c in training.values() if "rngs" in vars(c)), None)
+    result, state = fake_quantized(run, values, choices, qat_state(held), key)
+    for name, companion in training.items():
+        for part in ("ranges", "batches") if choices[name].static else ():
+            getattr(companion, part).set_value(state[part][name])
+    return call.write_back(*result)

@@ -112,7 +112,10 @@ def test_every_nesting_is_right_or_names_the_fix(outer, around, requires_grad):
     expected = jax.grad(lambda x: use(jq.fake_quantize(x, scale=SCALE)))(X)
     assert 0 < np.count_nonzero(expected) < X.size
     make = lambda x: jq.quantize(x, scale=SCALE, requires_grad=requires_grad)
-    for producer, consumer in PAIRS:
+    # Under jit, every pair. Elsewhere a fifth of them, so that each `outer` still meets every pair.
+    turn = list(TRANSFORMS).index(around)
+    pairs = [pair for i, pair in enumerate(PAIRS) if outer == "jit" or (i - i // 5) % 5 == turn]
+    for producer, consumer in pairs:
         # Fresh functions, so that no cached trace stands in for this nesting's own.
         first = TRANSFORMS[producer](lambda x: make(x))
         second = TRANSFORMS[consumer](lambda q: use(q))

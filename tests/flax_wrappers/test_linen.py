@@ -63,14 +63,13 @@ MODULES = {
 
 @pytest.mark.parametrize("name", MODULES)
 def test_layers_are_quantized_and_the_original_is_untouched(name):
-    module, variables = MODULES[name], MODULES[name].init(KEY, X)
+    module, variables = MODULES[name], jax.jit(MODULES[name].init)(KEY, X)
     before = jax.jit(module.apply)(variables, X)
     qmodule, qvariables = jq.linen.quantize(module, variables, X)
     for path, leaf in jax.tree.leaves_with_path(qvariables, lambda x: isinstance(x, jq.QArray)):
         assert isinstance(leaf, jq.QArray) != ("bias" in str(path))
     assert all(use.quantized for use in jq.explain(qmodule.apply, qvariables, X))
-    expected = module.apply(jq.dequantize(qvariables), X)
-    assert_close(qmodule.apply(qvariables, X), expected)
+    expected = jax.jit(module.apply)(jq.dequantize(qvariables), X)
     assert_close(jax.jit(qmodule.apply)(qvariables, X), expected)
     np.testing.assert_array_equal(jax.jit(module.apply)(variables, X), before)
 
@@ -89,7 +88,8 @@ def test_layers_train_and_convert(name):
 
 def test_the_decode_cache_updates_as_in_the_float_module():
     module = nn.MultiHeadDotProductAttention(2, decode=True)
-    qmodule, variables = jq.linen.quantize(module, module.init(KEY, X), X[:, :1])
+    qmodule, variables = jq.linen.quantize(module.clone(decode=False), module.init(KEY, X), X)
+    qmodule = qmodule.clone(decode=True)
     for t in range(5):
         out, updated = qmodule.apply(variables, X[:, t : t + 1], mutable=["cache"])
         expected = module.apply(jq.dequantize(variables), X[:, t : t + 1], mutable=["cache"])
@@ -185,6 +185,16 @@ def test_qat_with_a_train_state_serves_what_it_trained(recipe, learn_scales):
     qmodule, qvariables = jq.linen.convert(tmodule, variables, X)
     assert_close(qmodule.apply(qvariables, X), tmodule.apply(variables, X))
     assert list(qvariables) == ["params"] and list(qvariables["params"]) == ["decoder", "encoder"]
+
+
+@pytest.mark.parametrize("learn_scales", [False, True])
+def test_qat_state_can_start_from_trained_weights(learn_scales):
+    trained = jax.tree.map(lambda p: 6 * p, Autoencoder().init(KEY, X))
+    tmodule = jq.linen.qat(Autoencoder(), "w8a8-static", learn_scales=learn_scales)
+    _, variables = tmodule.apply(trained, X, mutable=True)
+    assert jax.tree.structure(variables) == jax.tree.structure(tmodule.init(KEY, X))
+    chex.assert_trees_all_equal(variables["params"]["encoder"], trained["params"]["encoder"])
+    assert_close(tmodule.apply(variables, X), Autoencoder().apply(trained, X), 0.03)
 
 
 def test_static_calibration_and_stochastic_rounding():

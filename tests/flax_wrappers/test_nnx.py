@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 
 import chex
 import jax
@@ -183,6 +184,69 @@ def test_other_methods_and_submodules(wrap):
         wrap(model, X)
 
 
+class Gain(nnx.Param):
+    pass
+
+
+class Chores(Autoencoder):
+    def __call__(self, x):
+        return self.decode(self.encode(x)) @ self.extra
+
+    def penalty(self):
+        return [
+            sum((p**2).sum() for p in jax.tree.leaves(nnx.state(self, t)))
+            for t in (nnx.Param, Gain)
+        ]
+
+    def clip(self):
+        self.encoder.kernel[...] = self.encoder.kernel[...].clip(-0.1, 0.1)
+
+    def parts(self):
+        return self, self.encoder
+
+
+class Generator(Autoencoder):
+    def __call__(self, x):
+        return self.decode(self.encode(x))
+
+    def generate(self, x):
+        while abs(x).max() > 0.5:
+            x = self(x) / 2
+        return x
+
+
+@pytest.mark.parametrize("wrap", [jq.nnx.quantize, jq.nnx.qat])
+def test_methods_that_are_not_plain_forward_passes(wrap):
+    model = Chores(nnx.Rngs(0))
+    model.extra = Gain(uneven(8, 8))
+    wrapped = wrap(model, X, recipe="w8")
+    assert_close(wrapped.penalty(), model.penalty(), 0.01)
+    assert wrapped.parts() == (wrapped, wrapped.encoder)
+    with pytest.raises(TypeError, match="assigns to 'encoder/kernel'"):
+        wrapped.clip()
+    model = Generator(nnx.Rngs(0))
+    twin = dequantized(model, jq.nnx.quantize(model, X))
+    assert_close(wrap(model, X, recipe="w8").generate(X), twin.generate(X))
+
+
+def test_a_weight_that_the_model_assigns_to_stays_float():
+    def fn(m, x):
+        m.w[...] /= jnp.linalg.norm(x @ m.w)
+        return m.layer(x @ m.w)
+
+    model = Parts(fn, w=nnx.Param(uneven(8, 8)), layer=linear(nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="stay float: w"):
+        qmodel = jq.nnx.quantize(model, X)
+    assert_close([qmodel(X), qmodel.w[...]], [model(X), model.w[...]], 0.01)
+
+
+def test_spectral_normalization_survives():
+    model = nnx.SpectralNorm(linear(nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    with warnings.catch_warnings(action="ignore"):
+        qmodel = jq.nnx.quantize(model, X)
+    assert_close(qmodel(X), model(X), 0.01)
+
+
 def test_split_merge_and_display(capsys):
     qmodel = jq.nnx.quantize(stateful(), X)
     qmodel.eval()
@@ -248,6 +312,7 @@ def test_ranges_update_in_training_only():
     call(tmodel, 3 * X)
     assert_close(ends(), np.array([2, 2]))
     nnx.view(tmodel, use_running_average=True)(9 * X)
+    nnx.view(tmodel, deterministic=True)(9 * X)
     tmodel.eval()
     call(tmodel, 9 * X)
     assert_close(ends(), np.array([2, 2]))

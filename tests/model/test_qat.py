@@ -89,6 +89,13 @@ def test_a_learned_scale_has_the_published_gradient():
     assert_close(gradient[0], np.float64(X).sum(0) @ slope / np.sqrt(8 * 127), 1e-4)
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_weights_that_start_at_zero_get_a_usable_scale(symmetric):
+    rule = jq.Rule("*", weight=jq.Scheme(symmetric=symmetric, reduce_axis="contracting"))
+    qfn, later = jq.qat(layer, rule, learn_scales=True), uneven(8, 4) / 5
+    assert_close(qfn.apply(qfn.init(later * 0, X), later, jnp.eye(8))[0], later, 0.02)
+
+
 def test_stochastic_rounding_is_unbiased():
     qfn, w = jq.qat(layer, "w8"), uneven(8, 4)
     keys = jax.random.split(jax.random.key(0), 10_000)
@@ -106,3 +113,5 @@ def test_a_missing_state_names_the_fix():
         qfn.apply({}, w, X)
     with pytest.raises(ValueError, match=r"never ran.*'w'"):
         jq.quantize_params(qfn.fn, w, X, recipe="w8a8-static", state=qfn.init(w, X * 0))
+    with pytest.raises(ValueError, match="Pass the recipe"):
+        jq.quantize_params(qfn.fn, w, X, state=qfn.init(w, X))

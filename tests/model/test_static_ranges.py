@@ -114,6 +114,7 @@ def branching(p, x):
     [
         (lambda: static(layer, W, None), "need data"),
         (lambda: static(layer, W, iter([])), "no batches"),
+        (lambda: static(layer, W, [ALL * 0]), "non-zero input"),
         (lambda: static(layer, W, ALL), "iterable of batches"),
         (lambda: static(layer, W, [(ALL, ALL)]), "Batch 0 of data has 2 items"),
         (lambda: static(lambda p, x: x @ p["w"], {"w": W}, [ALL, ALL * np.inf]), "Batch 1.*'w'"),

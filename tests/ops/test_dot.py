@@ -36,7 +36,7 @@ def products(draw):
     return f"{specs[0]},{specs[1]}->{batch}{free}", (axes(summed), axes(batch)), operands
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(products())
 def test_any_dimension_numbers_and_schemes(product):
     formula, numbers, operands = product

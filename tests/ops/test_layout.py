@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from oracles import PER_COLUMN, PER_ROW, decoded, qarrays, uneven
@@ -24,7 +24,6 @@ def check(fn, q):
     return out
 
 
-@settings(max_examples=80)
 @given(qarrays(), st.data())
 def test_any_reshape(q, data):
     shape = []
@@ -33,7 +32,6 @@ def test_any_reshape(q, data):
     check(lambda x: x.reshape(*shape, -1), q)
 
 
-@settings(max_examples=100)
 @given(qarrays(), st.data())
 def test_any_index(q, data):
     def indices(size):
