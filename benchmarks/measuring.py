@@ -1,6 +1,7 @@
 """How the benchmarks take times and name the machine."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 import platform
@@ -12,8 +13,23 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
 import jaxquant as jq
+
+# The second is an einsum because, written x @ w.T, float32 would pay for a copy at one row.
+LAYERS = {"(in,out)": lambda w, x: x @ w, "(out,in)": lambda w, x: jnp.einsum("mk,nk->mn", x, w)}
+# Each variant goes round this many bytes of weights, which is more than a cache holds.
+WORKING_SET = 256 << 20
+
+
+def copies(weight: Any) -> Iterator[Any]:
+    count = max(WORKING_SET // weight.nbytes, 2)
+    return itertools.cycle([jax.tree.map(jnp.copy, weight) for _ in range(count)])
+
+
+def call_next(fn: Callable[..., Any], weights: Iterator[Any], x: Any) -> Any:
+    return fn(next(weights), x)
 
 
 def machine() -> str:

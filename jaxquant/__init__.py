@@ -12,9 +12,11 @@ from jaxquant._lift.explain import explain
 from jaxquant._lift.lift import lift
 from jaxquant._lift.rules import register_rule
 from jaxquant._model.adapters import add_adapters, merge_adapters
+from jaxquant._model.compare import compare
 from jaxquant._model.qat import qat
 from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule
+from jaxquant._model.search import search_recipe
 from jaxquant._operators import matmul
 from jaxquant._ops.native import cpu_kernel
 
@@ -33,6 +35,7 @@ __all__ = [
     "Scheme",
     "add_adapters",
     "apply_updates",
+    "compare",
     "cpu_kernel",
     "dequantize",
     "explain",
@@ -45,6 +48,7 @@ __all__ = [
     "quantize",
     "quantize_params",
     "register_rule",
+    "search_recipe",
     "trainable",
     "value_and_grad",
 ]

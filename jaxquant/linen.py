@@ -13,8 +13,9 @@ from jaxquant._lift.lift import lift
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import fake_quantized, initial_state
 from jaxquant._model.quantize_params import quantize_params
-from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.tracing import Trace
+from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._model.weights import check_state
 
 __all__ = ["convert", "qat", "quantize"]
@@ -32,13 +33,15 @@ def quantize(
     method: _Method = None,
     recipe: Recipe | Rule | str = "w8",
     data: Iterable[Any] | None = None,
+    memory_budget: int = MEMORY_BUDGET,
 ) -> tuple[nn.Module, Any]:
     """Returns a module to `apply` as before, and variables whose weights are QArrays.
 
     `method` is the name of the method to trace, or a function of the module that uses all its
     weights. The other arguments are those of `jq.quantize_params`.
     """
-    return _quantized(module, variables, example_args, kwargs, method, recipe=recipe, data=data)
+    options = {"recipe": recipe, "data": data, "memory_budget": memory_budget}
+    return _quantized(module, variables, example_args, kwargs, method, **options)
 
 
 def qat(
@@ -50,7 +53,7 @@ def qat(
     Learned scales join "params". An RNG stream named "rounding" rounds weights stochastically.
     """
     module = _checked(module)
-    return _Training(lambda: module, as_recipe(recipe), learn_scales)
+    return _Training(lambda: module, without_data(as_recipe(recipe), "QAT"), learn_scales)
 
 
 def convert(

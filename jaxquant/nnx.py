@@ -15,9 +15,10 @@ from jaxquant._model import adapters, weights
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
-from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import Trace
+from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._nnx import graph, modules
 from jaxquant._nnx.modules import Companion, FrozenParam, QuantizationStat, QuantizedWeight
 
@@ -34,6 +35,7 @@ def quantize(
     method: _Method = None,
     recipe: Recipe | Rule | str = "w8",
     data: Iterable[Any] | None = None,
+    memory_budget: int = MEMORY_BUDGET,
 ) -> _M:
     """Returns a new module, to call as before, whose weights are QArrays.
 
@@ -42,7 +44,8 @@ def quantize(
     `nnx.eval_shape` gives an abstract result.
     """
     fn, params, named = _as_function(model, method, example_args, kwargs)
-    qparams = quantize_params(fn, params, *example_args, kwargs=named, recipe=recipe, data=data)
+    options: dict[str, Any] = {"recipe": recipe, "data": data, "memory_budget": memory_budget}
+    qparams = quantize_params(fn, params, *example_args, kwargs=named, **options)
     new = {name: (QuantizedWeight, q) for name, q in qparams.items() if is_qarray(q)}
     return modules.derive(model, new, {})
 
@@ -62,7 +65,8 @@ def qat(
     Learned scales are Params. With a `key`, weights are rounded stochastically in training.
     """
     fn, params, named = _as_function(model, method, example_args, kwargs)
-    choices = plan(Trace(fn, params, example_args, named), as_recipe(recipe), measured=True)
+    recipe = without_data(as_recipe(recipe), "QAT")
+    choices = plan(Trace(fn, params, example_args, named), recipe, measured=True)
 
     def start(params: Any, args: Any, named: Any) -> Any:
         trace = Trace(fn, params, args, named)

@@ -6,6 +6,8 @@ static and so cannot follow when `vmap` or `scan` adds or removes an axis.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,10 @@ from jax import lax
 from jaxquant._array.scheme import Scheme, scale_shape
 
 Shape = tuple[int, ...]
+
+
+def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:index], item, *items[index + 1 :])
 
 
 def grouped_axis(blocks: Shape, shape: Shape) -> int | None:

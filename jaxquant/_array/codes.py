@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._array import blocks
+from jaxquant._array import blocks, scales
 from jaxquant._array.calibration import Calibrator, Grid, Range
-from jaxquant._array.scheme import Scheme, clips, code_range, reduced_axes, scale_shape
+from jaxquant._array.scheme import Scheme, clips, code_range, format_of, reduced_axes, scale_shape
 
 _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
 
@@ -29,7 +29,10 @@ def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
 def range_parameters(
     low: jax.Array, high: jax.Array, scheme: Scheme
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The scale and zero point whose codes cover `low` to `high`, and zero."""
+    """The scale and zero point whose codes cover `low` to `high`, and zero.
+
+    The scale is float32, with a value that the scheme's `scale_dtype` holds.
+    """
     first, last = code_range(scheme)
     low = jnp.clip(low, -_LARGEST, 0).astype(jnp.float32)
     high = jnp.clip(high, 0, _LARGEST).astype(jnp.float32)
@@ -40,10 +43,11 @@ def range_parameters(
     scale = divide(span, jnp.clip(jnp.floor(span * (1 / _TINY)), 1, steps))
     scale = jnp.where(jnp.isinf(span), divide(high / 2 - low / 2, steps / 2), scale)
     scale = jnp.where(span == 0, 1, jnp.maximum(scale, _TINY))
+    scale = scales.rounded(scale, scheme.scale_dtype, up=True)
     if scheme.symmetric:
         return scale, None
     zero_point = jnp.clip(first - jnp.round(divide(low, scale)), first, last)
-    return scale, jnp.nan_to_num(zero_point).astype(scheme.dtype)
+    return scale, jnp.nan_to_num(zero_point).astype(format_of(scheme).dtype)
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
@@ -73,7 +77,7 @@ def _block_range(x: jax.Array, axes: tuple[int, ...], scheme: Scheme) -> Range:
 
     def round_trip(low: jax.Array, high: jax.Array) -> jax.Array:
         parameters = range_parameters(low, high, scheme)
-        return decode(encode(finite, *parameters, None, scheme), *parameters, None, x.dtype)
+        return decode(encode(finite, *parameters, None, scheme), *parameters, scheme, x.dtype)
 
     def shaped(end: Any) -> jax.Array:
         end = jnp.asarray(end, x.dtype)
@@ -102,19 +106,16 @@ def _block_range(x: jax.Array, axes: tuple[int, ...], scheme: Scheme) -> Range:
 def _round(
     x: jax.Array, scale: jax.Array, zero_point: jax.Array | None, key: Any, scheme: Scheme
 ) -> tuple[jax.Array, jax.Array, jax.Array | int]:
-    """x in steps, its code before clipping, and zero's code."""
+    """x in steps, its level before clipping, and zero's code."""
     dtype = working_dtype(x.dtype)
     spread = lambda param: blocks.expand(param, x.shape, scheme.group_size).astype(dtype)
     steps = divide(x.astype(dtype), spread(scale))
-    if key is None:
-        rounded = jnp.round(steps)
-    else:
-        # floor(steps + noise) would round the sum, and could move a value that is on the grid.
-        below = jnp.floor(steps)
-        rounded = below + (jax.random.uniform(key, x.shape, dtype) < steps - below).astype(dtype)
+    noise = None if key is None else jax.random.uniform(key, x.shape, dtype)
+    rounded = format_of(scheme).round(steps, noise)
     # Round before adding the zero point: an odd one would move which way a tie falls.
-    zero = 0 if zero_point is None else spread(zero_point)
-    return steps, rounded + zero, zero
+    if zero_point is None:
+        return steps, rounded, 0
+    return steps, rounded + spread(zero_point), spread(zero_point)
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
@@ -123,7 +124,7 @@ def encode(
 ) -> jax.Array:
     _, codes, zero = _round(x, scale, zero_point, key, scheme)
     codes = jnp.where(jnp.isnan(codes), zero, jnp.clip(codes, *code_range(scheme)))
-    return codes.astype(scheme.dtype)
+    return format_of(scheme).encode(codes)
 
 
 def slopes(
@@ -137,24 +138,21 @@ def slopes(
 
 
 def centred(
-    values: jax.Array, zero_point: jax.Array | None, group_size: int | None, dtype: Any
+    codes: jax.Array, zero_point: jax.Array | None, scheme: Scheme, dtype: Any
 ) -> jax.Array:
-    """Codes less their zero point, as floats."""
+    """The levels of unpacked codes, less their zero point, as floats."""
+    levels = format_of(scheme).decode(codes).astype(dtype)
     if zero_point is None:
-        return values.astype(dtype)
-    return values.astype(dtype) - blocks.expand(zero_point, values.shape, group_size).astype(dtype)
+        return levels
+    return levels - blocks.expand(zero_point, codes.shape, scheme.group_size).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("group_size", "dtype"))
+@functools.partial(jax.jit, static_argnames=("scheme", "dtype"))
 def decode(
-    values: jax.Array,
-    scale: jax.Array,
-    zero_point: jax.Array | None,
-    group_size: int | None,
-    dtype: Any,
+    codes: jax.Array, scale: jax.Array, zero_point: jax.Array | None, scheme: Scheme, dtype: Any
 ) -> jax.Array:
     working = working_dtype(dtype)
-    scale = blocks.expand(scale, values.shape, group_size).astype(working)
+    scale = blocks.expand(scale.astype(working), codes.shape, scheme.group_size)
     largest = float(jnp.finfo(dtype).max)
-    x = centred(values, zero_point, group_size, working) * scale
+    x = centred(codes, zero_point, scheme, working) * scale
     return jnp.clip(x, -largest, largest).astype(dtype)

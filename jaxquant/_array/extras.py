@@ -11,10 +11,18 @@ import jax.numpy as jnp
 
 # The lowest and highest value of the weight's input, when that is quantized statically.
 RANGE = "input_range"
-# While ranges are being measured, the place where this layer's are recorded.
-SLOT = "input_slot"
+# While inputs are being measured, *marks* say where a layer's are recorded: positive integers, in
+# an extra whose name starts with this.
+MARK = "mark:"
+# A factor for each input channel, which multiplies what the codes stand for. A product moves it
+# onto the input, before that is quantized.
+CHANNEL = "channel_scale"
 # A low-rank adapter, which adds the sum of a * b over their last axis to the weight.
 ADAPTER = ("a", "b")
+
+
+def is_mark(name: str) -> bool:
+    return name.startswith(MARK)
 
 
 def adapter_of(extras: dict[str, Any]) -> dict[str, Any]:

@@ -122,7 +122,8 @@ def _trains_codes(leaf: Any) -> bool:
 
 def _differentiable(leaf: Any) -> Any:
     if _trains_codes(leaf):
-        return jnp.zeros_like(leaf.values, leaf.dtype) if taps.is_blank(leaf._tap) else leaf._tap
+        blank = taps.is_blank(leaf._tap)
+        return jnp.zeros_like(leaf.values, leaf.dtype, leaf.shape) if blank else leaf._tap
     if has_adapter(leaf):
         return extras.adapter_of(leaf._extras)
     # An Equinox module also has functions and flags among its leaves.

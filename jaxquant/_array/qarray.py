@@ -4,16 +4,18 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._array import blocks, checks, extras, taps
+from jaxquant._array import blocks, checks, extras, packing, scales, taps
+from jaxquant._array.codes import centred, working_dtype
 from jaxquant._array.frozen import is_frozen, thawed
-from jaxquant._array.scheme import Scheme
+from jaxquant._array.packing import Packed, Packing
+from jaxquant._array.scheme import Scheme, format_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Meta:
     static: bool = False
     # Until its layout changes, a letter for each axis: stacked, contracted or free.
     roles: str = ""
+    packing: Packing | None = None
     format: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -57,8 +60,9 @@ class QArray:
     other operation dequantizes it.
 
     Attributes:
-        values: The codes.
-        scale: One float32 scale for each block of elements, with the rank of `values`.
+        values: The codes. Those of under eight bits are packed, in a layout that is private; read
+            them with `int_repr`.
+        scale: One scale for each block of elements, with the rank of `values`.
         zero_point: The code of zero, shaped like `scale`. None when the scheme is symmetric.
     """
 
@@ -92,16 +96,25 @@ class QArray:
         too. `dtype` is that of the float array that the codes stand for.
         """
         values = checks.checked_codes("codes", codes, checks.checked_scheme(scheme))
-        parameters = checks.checked_parameters(
+        scale, zero_point = checks.checked_parameters(
             scheme, values.shape, scale, zero_point, positive=False
         )
+        if format_of(scheme).bits < 8 and taps.is_traced(codes):
+            bad = (~checks.fits(values, scheme)).astype(jnp.int32)
+            scale = jnp.where(
+                blocks.sum_blocks(bad, scale.shape, scheme.group_size), jnp.nan, scale
+            )
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         if not checks.is_float(dtype):
             raise TypeError(
                 f"dtype is {dtype}, but it names the float type that the codes stand for. "
                 f"Use one of {', '.join(checks.FLOATS)}; the scheme gives the type of the codes."
             )
-        return cls(values, *parameters, Meta(scheme, dtype))
+        q = assemble(values, scale, zero_point, Meta(scheme, dtype))
+        if scheme.scale_dtype != scales.POWER_OF_TWO or not taps.is_traced(scale):
+            return q
+        # A power of two cannot hold a cotangent, so a tap takes it to the given scale.
+        return rebuild(q, tap=taps.dequantize(scheme, dtype, values, scale, zero_point, None))
 
     @property
     def scheme(self) -> Scheme:
@@ -112,7 +125,7 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        return packing.unpacked_shape(self.values.shape, packed_axis(self))
 
     @property
     def ndim(self) -> int:
@@ -166,16 +179,24 @@ class QArray:
         return rebuild(self, tap=x - lax.stop_gradient(x), requires_grad=True)
 
     def int_repr(self) -> jax.Array:
-        """The codes, in `self.shape`."""
-        return self.values
+        """The codes, in `self.shape`.
+
+        Integers are int8 or uint8, small floats have their own dtype, and NF4 codes are positions
+        from 0 to 15 in its table.
+        """
+        return format_of(self._meta.scheme).shown(codes_of(self))
 
     def dequantize(self) -> jax.Array:
         """The float array that this stands for."""
         check_codes(self)
-        leaves = self.values, self.scale, self.zero_point, self._tap
-        if taps.is_blank(self._tap) and not taps.is_traced(leaves):
+        q, channel = split_channel(self) if has_channel_scales(self) else (self, None)
+        leaves = codes_of(q), q.scale, q.zero_point, q._tap
+        if taps.is_blank(q._tap) and not taps.is_traced(leaves):
             leaves = (*leaves[:3], None)
-        x = taps.dequantize(group_size(self), self.dtype, *leaves)
+        x = taps.dequantize(q._meta.scheme, q.dtype, *leaves)
+        if channel is not None:
+            largest = float(jnp.finfo(self.dtype).max)
+            x = jnp.clip(x * channel.astype(x.dtype), -largest, largest).astype(self.dtype)
         if not has_adapter(self):
             return x
         return x + extras.adapter_delta(**extras.adapter_of(self._extras)).astype(self.dtype)
@@ -219,13 +240,15 @@ class QArray:
         parts = [f"{self.dtype}[{','.join(map(str, self.shape))}]", repr(self.scheme)]
         if self._meta.activation is not None:
             parts.append(f"{'static ' * self._meta.static}activation={self._meta.activation}")
+        if has_channel_scales(self):
+            parts.append("channel scales")
         if has_adapter(self):
             parts.append(f"adapter of rank {self._extras['a'].shape[-1]}")
         if self.requires_grad:
             parts.append("requires_grad=True")
         readable = isinstance(self.values, jax.Array | np.ndarray) and not taps.is_traced(self)
         if readable and self.size <= 16:
-            parts.append(f"codes={self.values.tolist()}")
+            parts.append(f"codes={self.int_repr().tolist()}")
         return f"QArray({', '.join(parts)})"
 
     if TYPE_CHECKING:  # _operators.py attaches these.
@@ -249,9 +272,10 @@ def is_qarray(x: Any) -> bool:
 
 
 def check_codes(q: QArray) -> None:
-    if q.values.dtype != q._meta.scheme.dtype:
+    expected = format_of(q._meta.scheme).dtype if q._meta.packing is None else np.dtype("uint8")
+    if q.values.dtype != expected:
         raise TypeError(
-            f"The codes of this QArray have dtype {q.values.dtype}, not {q._meta.scheme.dtype}: "
+            f"The codes of this QArray have dtype {q.values.dtype}, not {expected}: "
             "its leaves were cast separately. Call astype on the QArray itself, and pass "
             "is_leaf=lambda x: isinstance(x, jq.QArray) to jax.tree.map."
         )
@@ -266,8 +290,85 @@ def has_adapter(x: Any) -> bool:
     return isinstance(x, QArray) and bool(extras.adapter_of(x._extras))
 
 
+def has_channel_scales(x: Any) -> TypeGuard[QArray]:
+    return isinstance(x, QArray) and extras.CHANNEL in x._extras
+
+
 def group_size(q: QArray) -> int | None:
     return q._meta.scheme.group_size
+
+
+def packed_axis(q: QArray) -> Packed | None:
+    if q._meta.packing is None:
+        return None
+    return q._meta.packing.locate(q.values.shape, q.scale.shape, format_of(q._meta.scheme))
+
+
+def codes_of(q: QArray) -> jax.Array:
+    """The codes, unpacked, as `formats.py` takes them."""
+    if q._meta.packing is None:
+        return q.values
+    return packing.unpack(q.values, packed_axis(q), format_of(q._meta.scheme))
+
+
+def steps_of(q: QArray, dtype: Any) -> jax.Array:
+    """What the scales multiply, as floats."""
+    return centred(codes_of(q), q.zero_point, q._meta.scheme, dtype)
+
+
+def float_type(q: QArray) -> Any:
+    """The abstract type of the array that `q` stands for, sharding included."""
+    return jax.typeof(q.values).update(shape=q.shape, dtype=q.dtype, weak_type=False)
+
+
+def storage(
+    codes: jax.Array,
+    scale: jax.Array,
+    scheme: Scheme,
+    packed: Packed | None = None,
+    axes: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """The `values` and `packing` that `rebuild` takes, to go with this scale.
+
+    `codes` are unpacked, unless `packed` says otherwise. `axes` are those that may be packed.
+    """
+    format = format_of(scheme)
+    if format.bits == 8:
+        return {"values": codes}
+    axes = range(codes.ndim) if axes is None else axes
+    if packed is not None and (
+        packed.axis not in axes or codes.shape[packed.axis] == scale.shape[packed.axis]
+    ):
+        codes, packed = packing.unpack(codes, packed, format), None
+    if packed is None:
+        axis = packing.choose_axis(codes.shape, scale.shape, format, axes)
+        if axis is None:
+            return {"values": codes, "packing": None}
+        packed = Packed(axis, codes.shape[axis])
+        codes = packing.pack(codes, axis, scale.shape[axis], format)
+    return {"values": codes, "packing": Packing.of(packed, codes.shape, scale.shape, format)}
+
+
+def assemble(
+    codes: jax.Array, scale: jax.Array, zero_point: jax.Array | None, meta: Meta, tap: Any = None
+) -> QArray:
+    """A QArray of unpacked codes and float32 scales."""
+    q = QArray(codes, scales.stored(scale, meta.scheme.scale_dtype), zero_point, meta, tap)
+    return rebuild(q, **storage(codes, scale, meta.scheme))
+
+
+def split_channel(q: QArray) -> tuple[QArray, jax.Array]:
+    """`q` without its channel scales, in a wide dtype, and the factor that it then lacks."""
+    rest = dict(q._extras)
+    channel, dtype = rest.pop(extras.CHANNEL)[..., 0], np.dtype(working_dtype(q.dtype))
+    tap = q._tap
+    if tap is not None:
+        tap = (
+            taps.blank(q.shape, dtype)
+            if taps.is_blank(tap)
+            else tap.astype(dtype) / channel.astype(dtype)
+        )
+    return rebuild(q, extras=rest, tap=tap, dtype=dtype), channel
 
 
 def arrays_of(q: QArray) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxquant._array import blocks, checks, codes, taps
 from jaxquant._array.calibration import MinMax
-from jaxquant._array.qarray import Meta, QArray, rebuild
+from jaxquant._array.extras import CHANNEL
+from jaxquant._array.qarray import Meta, QArray, assemble, packed_axis, rebuild, storage
 from jaxquant._array.scheme import Scheme, clips
 
 _INT8 = Scheme()
@@ -51,7 +52,7 @@ def quantize(
     else:
         values = codes.encode(*operands, scheme)
         tap = taps.blank(x.shape, x.dtype) if requires_grad else None
-    q = QArray(values, scale, zero_point, Meta(scheme, x.dtype))
+    q = assemble(values, scale, zero_point, Meta(scheme, x.dtype))
     return rebuild(q, tap=tap, requires_grad=bool(requires_grad) or call.differentiated)
 
 
@@ -74,10 +75,14 @@ def fake_quantize(
 
 def requantize(q: QArray, x: jax.Array, key: jax.Array | None = None) -> QArray:
     """`x` in q's format. The range is min-max, since clipping again and again would shrink it."""
+    if CHANNEL in q._extras:
+        x = x / q._extras[CHANNEL][..., 0].astype(x.dtype)
     new = quantize(x, dataclasses.replace(q.scheme, calibration=MinMax()), key=key)
+    packed = packed_axis(q)  # Kept, so that the structure stays the same.
+    axes = [] if packed is None else [packed.axis]
     frozen = rebuild(
         q,
-        values=new.values,
+        **storage(new.values, new.scale, q.scheme, packed_axis(new), axes),
         scale=new.scale,
         zero_point=new.zero_point,
         tap=None,
@@ -119,7 +124,7 @@ def _quantize(call: _Call, x: jax.Array, *parameters: Any) -> tuple[jax.Array, j
     values = codes.encode(x, scale, zero_point, key, call.scheme)
     # The tap is zero, but made from the codes so that vmap batches it with them; a constant
     # would receive the sum of the batch's cotangents.
-    return values, (values * 0).astype(x.dtype)
+    return values, (lax.bitcast_convert_type(values, jnp.int8) * 0).astype(x.dtype)
 
 
 def _quantize_forward(call: _Call, *operands: Any) -> tuple[Any, Any]:
@@ -145,7 +150,7 @@ _quantize.defvjp(_quantize_forward, _quantize_backward)
 def _fake_quantize(call: _Call, x: jax.Array, *parameters: Any) -> jax.Array:
     scale, zero_point, key = parameters
     values = codes.encode(x, scale, zero_point, key, call.scheme)
-    y = codes.decode(values, scale, zero_point, call.scheme.group_size, x.dtype)
+    y = codes.decode(values, scale, zero_point, call.scheme, x.dtype)
     return jnp.where(jnp.isnan(x), x, y)
 
 

@@ -8,9 +8,10 @@ from typing import Any, Final, Literal
 import numpy as np
 
 from jaxquant._array.calibration import Calibrator, MinMax
+from jaxquant._array.formats import FORMATS, Format
+from jaxquant._array.scales import SCALE_DTYPES
 
 CONTRACTING: Final = "contracting"
-CODE_RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,7 +19,8 @@ class Scheme:
     """How an array is quantized: `code = clip(round(x / scale) + zero_point)`.
 
     Args:
-        dtype: The type of the codes, "int8" or "uint8", or the matching `jnp` dtype.
+        dtype: The type of the codes: "int8", "uint8", "int4", "uint4", "int2", "float8_e4m3fn",
+            "float8_e5m2", "float4_e2m1fn" or "nf4"; or the matching `jnp` dtype.
         symmetric: Whether the range is centred on zero. If not, each scale has a zero point.
         reduce_axis: The axes that share one scale, as `axis` in `jnp.max`. None is one scale for
             the array; 0 on an (in, out) matrix is one per output channel. In a `Rule`,
@@ -27,7 +29,8 @@ class Scheme:
             scale. The last may be short.
         calibration: Chooses the range when no scale is given: `MinMax()`, `Percentile(p)`, `MSE()`,
             `AbsMean()`, or a function `(x, axis) -> (low, high)` that reduces x over `axis`.
-        scale_dtype: The type that scales are stored in, which is "float32".
+        scale_dtype: The type that scales are stored in: "float32", "float16", "bfloat16", or
+            "float8_e8m0fnu" for powers of two. Codes are computed from the stored scale.
     """
 
     dtype: Any = "int8"
@@ -40,12 +43,17 @@ class Scheme:
 
     def __post_init__(self) -> None:
         normalize = lambda name, value: object.__setattr__(self, name, value)
-        normalize("dtype", _dtype_name("dtype", self.dtype, tuple(CODE_RANGES)))
-        normalize("scale_dtype", _dtype_name("scale_dtype", self.scale_dtype, ("float32",)))
+        normalize("dtype", _dtype_name("dtype", self.dtype, tuple(FORMATS)))
+        normalize("scale_dtype", _dtype_name("scale_dtype", self.scale_dtype, SCALE_DTYPES))
         normalize("reduce_axis", _checked_axis(self.reduce_axis))
         if not isinstance(self.symmetric, bool):
             raise TypeError(f"symmetric must be True or False, not {self.symmetric!r}.")
-        if self.symmetric and CODE_RANGES[self.dtype][0] == 0:
+        if not (self.symmetric or format_of(self).is_integer):
+            raise ValueError(
+                f"{self.dtype} has no zero point, since its levels are finest around zero. "
+                "Drop symmetric=False, or use an integer dtype."
+            )
+        if self.symmetric and format_of(self).low == 0:
             raise ValueError(
                 f"{self.dtype} has no negative codes, so it cannot be symmetric. "
                 "Pass symmetric=False, or use a signed dtype."
@@ -89,12 +97,12 @@ def is_integer(value: Any) -> bool:
 
 def _dtype_name(argument: str, dtype: Any, supported: tuple[str, ...]) -> str:
     try:
-        name = np.dtype(dtype).name
+        name = dtype if isinstance(dtype, str) and dtype in supported else np.dtype(dtype).name
     except TypeError:
         name = None
     if name is None or name not in supported:
         raise ValueError(
-            f"{argument}={dtype!r} is not supported. Use {' or '.join(map(repr, supported))}."
+            f"{argument}={dtype!r} is not supported. Use one of {', '.join(map(repr, supported))}."
         )
     return name
 
@@ -117,10 +125,14 @@ def clips(scheme: Scheme) -> bool:
     return not isinstance(scheme.calibration, MinMax)
 
 
-def code_range(scheme: Scheme) -> tuple[int, int]:
-    """The lowest and highest code that quantizing produces."""
-    low, high = CODE_RANGES[scheme.dtype]
-    return (-high if scheme.symmetric else low), high
+def format_of(scheme: Scheme) -> Format:
+    return FORMATS[scheme.dtype]
+
+
+def code_range(scheme: Scheme) -> tuple[float, float]:
+    """The lowest and highest level that quantizing produces."""
+    format = format_of(scheme)
+    return (-format.high if scheme.symmetric else format.low), format.high
 
 
 def reduced_axes(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:

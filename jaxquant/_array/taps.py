@@ -13,10 +13,20 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._array import blocks, codes
+from jaxquant._array.scheme import Scheme
 
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+@jax.custom_jvp
+def substitute_value(x: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `x`."""
+    return value
+
+
+substitute_value.defjvp(lambda primals, tangents: (substitute_value(*primals), tangents[0]))
 
 
 def is_zero(tangent: Any) -> bool:
@@ -64,26 +74,31 @@ _tripwire.defvjp(_tripwire_forward, _tripwire_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def dequantize(
-    group_size: int | None, dtype: Any, values: Any, scale: Any, zero_point: Any, tap: Any
+    scheme: Scheme, dtype: Any, values: Any, scale: Any, zero_point: Any, tap: Any
 ) -> jax.Array:
-    """Decodes. The cotangent goes to the tap, or to the scale when there is no tap."""
-    return codes.decode(values, scale, zero_point, group_size, dtype)
+    """Decodes unpacked codes. The cotangent goes to the tap, or without one to the scale."""
+    return codes.decode(values, scale, zero_point, scheme, dtype)
 
 
-def _dequantize_forward(group_size: int | None, dtype: Any, *primals: Any) -> tuple[Any, Any]:
+def _dequantize_forward(scheme: Scheme, dtype: Any, *primals: Any) -> tuple[Any, Any]:
     values, scale, zero_point, tap = primals
     # Calling the function itself keeps this rule in force for higher derivatives.
-    x = dequantize(group_size, dtype, values, scale, zero_point, tap)
+    x = dequantize(scheme, dtype, values, scale, zero_point, tap)
     return x, (values, scale, zero_point) if tap is None else None
 
 
-def _dequantize_backward(group_size: int | None, dtype: Any, saved: Any, cotangent: Any) -> Any:
+def _dequantize_backward(scheme: Scheme, dtype: Any, saved: Any, cotangent: Any) -> Any:
     if saved is None:
         return None, None, None, cotangent
     values, scale, zero_point = saved
     working = codes.working_dtype(dtype)
-    terms = cotangent.astype(working) * codes.centred(values, zero_point, group_size, working)
-    return None, blocks.sum_blocks(terms, scale.shape, group_size).astype(scale.dtype), None, None
+    terms = cotangent.astype(working) * codes.centred(values, zero_point, scheme, working)
+    return (
+        None,
+        blocks.sum_blocks(terms, scale.shape, scheme.group_size).astype(scale.dtype),
+        None,
+        None,
+    )
 
 
 dequantize.defvjp(_dequantize_forward, _dequantize_backward)

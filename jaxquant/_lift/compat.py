@@ -74,11 +74,6 @@ def location(eqn: JaxprEqn) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
-def abstract_like(array: Any, dtype: Any) -> Any:
-    """The type of `array`, sharding included, with another dtype."""
-    return jax.typeof(array).update(dtype=dtype, weak_type=False)
-
-
 def is_explicitly_sharded(aval: Any) -> bool:
     sharding = getattr(aval, "sharding", None)
     return sharding is not None and any(axis is not None for axis in sharding.spec)

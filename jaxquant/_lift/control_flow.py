@@ -13,8 +13,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._array import blocks
-from jaxquant._array.extras import SLOT
-from jaxquant._array.qarray import carrying_taps, dequantize
+from jaxquant._array.extras import is_mark
+from jaxquant._array.qarray import carrying_taps, dequantize, packed_axis, rebuild
 from jaxquant._lift import compat
 from jaxquant._lift.values import Named, unnamed
 from jaxquant._ops import layout, placement
@@ -165,13 +165,17 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         if not isinstance(x, Named):
             return x, spec
         q = x.q
-        if SLOT in q._extras:
-            raise NotImplementedError(
-                f"The input of {x.name!r} cannot be measured inside shard_map. Give it a recipe "
-                "without static ranges, such as 'w8a8', or calibrate on one device."
-            )
-        axis = blocks.grouped_axis(q.scale.shape, q.shape)
-        cut = axis is not None and axis < len(spec) and spec[axis] is not None
+        if interpreter.observer is not None and any(map(is_mark, q._extras)):
+            if interpreter.observer.required:
+                raise NotImplementedError(
+                    f"The input of {x.name!r} cannot be measured inside shard_map. Give it a "
+                    "recipe without static ranges, such as 'w8a8', or calibrate on one device."
+                )
+            q = rebuild(q, extras={k: extra for k, extra in q._extras.items() if not is_mark(k)})
+            x = Named(q, x.name)
+        packed = packed_axis(q)
+        whole = blocks.grouped_axis(q.scale.shape, q.shape), packed and packed.axis
+        cut = any(axis in whole and name is not None for axis, name in enumerate(spec))
         if cut or compat.is_explicitly_sharded(jax.typeof(q.values)):
             return interpreter.dequantized(x, eqn, "its scales cannot be sharded to match"), spec
         return x, jax.tree.map(lambda leaf: placement.leaf_spec(leaf, q, spec), x)

@@ -10,11 +10,10 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._array import taps
 from jaxquant._array.checks import is_float
-from jaxquant._array.extras import SLOT
+from jaxquant._array.extras import is_mark
 from jaxquant._array.qarray import QArray, carrying_taps, dequantize, rebuild
 from jaxquant._lift import compat, control_flow, rules
 from jaxquant._lift.values import Named, unnamed
-from jaxquant._ops.derivative import substitute_value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +29,13 @@ class Use:
 
 @dataclasses.dataclass(eq=False)
 class Observer:
-    """Folds the input of every weight that has a slot into `tally`, a pytree of arrays."""
+    """Folds the input of every weight that has a mark into `tally`, a pytree of arrays."""
 
     tally: Any
-    # (tally, weight, input) -> tally
-    fold: Callable[[Any, QArray, jax.Array], Any]
+    # (tally, weight, input, equation, the weight's place among its operands) -> tally
+    fold: Callable[[Any, QArray, jax.Array, JaxprEqn, int], Any]
+    # Whether a layer that cannot be observed is an error, or is passed over.
+    required: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,10 +115,10 @@ class Interpreter:
         primitive, recurse = eqn.primitive, control_flow.RULES.get(eqn.primitive.name)
         operands = list(map(unnamed, args))
         if self.observer is not None and primitive.name in ("dot_general", "conv_general_dilated"):
-            for weight, x in (operands, operands[::-1]):
-                if isinstance(weight, QArray) and SLOT in weight._extras:
-                    x = jax.lax.stop_gradient(dequantize(x))
-                    self.observer.tally = self.observer.fold(self.tally, weight, x)
+            for side, weight in enumerate(operands):
+                if isinstance(weight, QArray) and any(map(is_mark, weight._extras)):
+                    x = jax.lax.stop_gradient(dequantize(operands[1 - side]))
+                    self.observer.tally = self.observer.fold(self.tally, weight, x, eqn, side)
         candidates = rules.rules_for(primitive, operands)
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
@@ -154,7 +155,7 @@ def _with_float_derivative(eqn: JaxprEqn, operands: list[Any], outs: list[Any]) 
     def reconnected(out: Any, floats: jax.Array) -> Any:
         if isinstance(out, QArray):
             return rebuild(out.with_grad(False), tap=floats, requires_grad=True)
-        return substitute_value(floats, out) if is_float(out.dtype) else out
+        return taps.substitute_value(floats, out) if is_float(out.dtype) else out
 
     return list(map(reconnected, outs, compat.bind(eqn, dequantize(operands))))
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant._array import taps
 from jaxquant._array.frozen import is_frozen, thawed
-from jaxquant._array.qarray import is_parameter, is_qarray
-from jaxquant._lift import compat
+from jaxquant._array.qarray import float_type, is_parameter, is_qarray
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.values import Named, path_name, unnamed
 
@@ -56,7 +55,7 @@ def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
         _check_updates_are_returned(before, _variables((fn, args, kwargs)), out)
         return out
 
-    types = [compat.abstract_like(x.q.values, x.q.dtype) for x in named.values()]
+    types = [float_type(x.q) for x in named.values()]
     jaxpr, rebuild_output = trace(on_floats, types)
     return rebuild_output(map(unnamed, interpreter.run(jaxpr, list(named.values()))))
 

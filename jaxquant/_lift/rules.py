@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxquant._array import checks
+from jaxquant._array import blocks, checks
 from jaxquant._array.qarray import QArray, dequantize
 from jaxquant._ops import conv, dot, gather, layout, placement
 
@@ -139,7 +139,7 @@ def _dynamic_slice(q: QArray, *starts: Any, slice_sizes: Any, **_: Any) -> Any:
 
 @_rule("split")
 def _split(q: QArray, *, sizes: Any, axis: int, **_: Any) -> Any:
-    corner = lambda shape, at: layout.replaced(shape, axis, at)
+    corner = lambda shape, at: blocks.replaced(shape, axis, at)
     parts = [
         layout.static_slice(q, corner((0,) * q.ndim, start), corner(q.shape, limit), None)
         for start, limit in itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])

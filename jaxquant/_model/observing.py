@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,14 @@ from jax import lax
 
 from jaxquant._array import codes
 from jaxquant._array.calibration import MinMax
-from jaxquant._array.extras import SLOT
-from jaxquant._array.qarray import QArray, rebuild
+from jaxquant._array.extras import CHANNEL, MARK, RANGE
+from jaxquant._array.qarray import QArray, is_qarray, rebuild
 from jaxquant._lift.interpreter import Interpreter, Observer
 from jaxquant._model.plan import Choice
+from jaxquant._model.running import Run
+from jaxquant._ops.bilinear import conv_places, dot_places, times_channel
 
-# Runs a model, with these weights in place of its own.
-Run = Callable[[Interpreter, Mapping[str, QArray]], Any]
+_SLOT = f"{MARK}range"
 # A histogram has a bin for each value of a float32's upper half, so each is under 1% wide.
 BINS = 1 << 16
 
@@ -53,10 +54,11 @@ def observe(
     if not slots:
         return run(Interpreter(), weights), {}
 
-    def fold(tally: Tally, weight: QArray, x: jax.Array) -> Tally:
-        at, scheme = weight._extras[SLOT].ravel(), weight._meta.activation
+    def fold(tally: Tally, weight: QArray, x: jax.Array, eqn: Any, side: int) -> Tally:
+        at, scheme = weight._extras[_SLOT].ravel(), weight._meta.activation
         assert scheme is not None
-        x, finite = x.astype(jnp.float32), jnp.isfinite(x)
+        x = _as_quantized(x, weight, eqn, side)
+        finite = jnp.isfinite(x)
         scheme = dataclasses.replace(scheme, calibration=MinMax()) if summarize else scheme
         low, high = (end.reshape(()) for end in codes.find_range(jnp.where(finite, x, 0), scheme))
         histogram = tally.histogram
@@ -73,10 +75,37 @@ def observe(
     observer = Observer(Tally(unseen, -unseen, jnp.zeros(count, bool), histogram), fold)
     marked = {
         name: rebuild(
-            weights[name], extras={**weights[name]._extras, SLOT: jnp.asarray(at[..., None])}
+            weights[name], extras={**weights[name]._extras, _SLOT: jnp.asarray(at[..., None])}
         )
         for name, at in slots.items()
     }
     out = run(Interpreter(observer=observer), {**weights, **marked})
     part = lambda at: jax.tree.map(lambda column: column[at], observer.tally)
     return out, {name: part(at) for name, at in slots.items()}
+
+
+def count_clipped(run: Run, weights: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """For each weight with a static range, how many inputs fell outside it, and of how many."""
+
+    def fold(tally: Any, weight: QArray, x: jax.Array, eqn: Any, side: int) -> Any:
+        x, ends = _as_quantized(x, weight, eqn, side), weight._extras[RANGE]
+        outside = ((x < ends.min()) | (x > ends.max())).sum(dtype=jnp.float32)
+        counts = jnp.stack([outside, jnp.float32(x.size)])
+        return tally | {k: tally[k] + counts for k in tally if MARK + k in weight._extras}
+
+    mark = lambda name, q: q._extras | {MARK + name: jnp.ones((1,) * (q.ndim + 1), jnp.int32)}
+    static = {name: q for name, q in weights.items() if is_qarray(q) and RANGE in q._extras}
+    observer = Observer({name: jnp.zeros(2, jnp.float32) for name in static}, fold, required=False)
+    marked = {name: rebuild(q, extras=mark(name, q)) for name, q in static.items()}
+    run(Interpreter(observer=observer), {**weights, **marked})
+    return observer.tally
+
+
+def _as_quantized(x: jax.Array, weight: QArray, eqn: Any, side: int) -> jax.Array:
+    """An input as its quantizer sees it: in float32, after any channel scales."""
+    if CHANNEL in weight._extras:
+        find = dot_places if eqn.primitive.name == "dot_general" else conv_places
+        places = find(eqn.params["dimension_numbers"], side)
+        scaled = times_channel(x, weight._extras[CHANNEL][..., 0], places)
+        x = x if scaled is None else scaled
+    return x.astype(jnp.float32)

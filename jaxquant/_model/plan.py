@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxquant._array.qarray import is_qarray
-from jaxquant._array.scheme import Scheme, scale_shape
+from jaxquant._array.scheme import Scheme, format_of, scale_shape
+from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import PRESETS, STATIC, Recipe, Rule, check_matches, first_match
 from jaxquant._model.reporting import report_float_weights
 from jaxquant._model.tracing import Trace
@@ -22,12 +25,18 @@ class Choice:
     activation: Scheme | None
     # Whether the activation's range is measured beforehand.
     static: bool
-    # For each axis: "s" if layers are stacked along it, "c" if it is contracted, or "f" if free.
+    # As in Matrices.
     roles: str
+    # How data improves the weight: one of METHODS.
+    method: str = "rtn"
+    # The axes that can have channel scales.
+    channels: tuple[int, ...] = ()
+    # Whether it is also looked up, or summed along other axes.
+    two_uses: bool = False
 
     def range_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """One entry for each layer."""
-        return tuple(n if role == "s" else 1 for n, role in zip(shape, self.roles, strict=True))
+        return Matrices(shape, self.roles).shape_of("s")
 
 
 def plan(trace: Trace, recipe: Recipe, *, measured: bool, whole: bool = True) -> dict[str, Choice]:
@@ -40,33 +49,42 @@ def plan(trace: Trace, recipe: Recipe, *, measured: bool, whole: bool = True) ->
         if rule.pattern != "*":
             check_matches(rule.pattern, list(params))
     found = survey(trace.jaxpr, len(params))
-
-    # One array at two paths is a tied weight, so its uses are pooled.
-    leaves = list(params.values())
-    keys = [i if isinstance(x, jax.ShapeDtypeStruct) else id(x) for i, x in enumerate(leaves)]
-    pooled: dict[int, list[Usage]] = collections.defaultdict(list)
-    for usage in found.usages:
-        if usage.leaf < len(leaves):
-            pooled[keys[usage.leaf]].append(usage)
-    weights = {
-        name: pooled[key]
-        for name, key in zip(params, keys, strict=True)
-        if any(usage.kind != "row" for usage in pooled[key]) and not is_qarray(params[name])
-    }
-
-    choices = {}
+    weights, choices = weight_uses(params, found), {}
     for name, uses in weights.items():
         rule_ = first_match(recipe, name)
-        if rule_ and (choice := _choose(rule_, name, params[name], uses, found, measured)):
+        if rule_ and (choice := choose(rule_, name, params[name], uses, found, measured)):
             choices[name] = choice
     if whole:
         report_float_weights(params, found, recipe, set(weights), bool(choices))
     return choices
 
 
-def _choose(
+def tied_names(params: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """The paths of each array. One array at two paths is a tied weight."""
+    names = collections.defaultdict(list)
+    for name, x in params.items():
+        names[name if isinstance(x, jax.ShapeDtypeStruct) else id(x)].append(name)
+    return list(map(tuple, names.values()))
+
+
+def weight_uses(params: Mapping[str, Any], found: Survey) -> dict[str, list[Usage]]:
+    """The uses of each float parameter that is a weight. Those of a tied one are pooled."""
+    first = {name: names[0] for names in tied_names(params) for name in names}
+    paths, pooled = list(params), collections.defaultdict(list)
+    for usage in found.usages:
+        if usage.leaf < len(paths):
+            pooled[first[paths[usage.leaf]]].append(usage)
+    return {
+        name: pooled[first[name]]
+        for name, x in params.items()
+        if any(usage.kind != "row" for usage in pooled[first[name]]) and not is_qarray(x)
+    }
+
+
+def choose(
     rule: Rule, name: str, leaf: Any, uses: list[Usage], found: Survey, measured: bool
 ) -> Choice | None:
+    """What a rule does to one weight; None if that stays float."""
     weight, activation = PRESETS[rule.preset] if rule.preset else (rule.weight, rule.activation)
     if weight is None:
         return None
@@ -74,32 +92,59 @@ def _choose(
     main = (products or uses)[0]
     axes = range(leaf.ndim)
     inner = [axis for axis in axes if axis not in main.stacked]
-    shared = sorted(main.contracted)
-    if rule.preset and not products and _is_expert_bias(main, found):
-        return None
-    if rule.preset and products and _is_output_head(main, uses, found):
-        # A head's input has a few channels hundreds of times larger than the rest. One scale per
-        # row of that input would round the rest away, and a scale per word would give the large
-        # channels a coarse step. So the input stays float, and the scales go by channel, with a
-        # zero point because a table's channels are far from centred.
-        weight = dataclasses.replace(weight, symmetric=False)
-        shared, activation = [axis for axis in inner if axis not in shared], None
-    if rule.preset and main.kind == "conv":
-        # Filters are lopsided, and here a zero point costs no time.
-        weight = dataclasses.replace(weight, symmetric=False)
-    if weight.reduce_axis is None and main.stacked:
-        weight = dataclasses.replace(weight, reduce_axis=tuple(inner))
-    weight = resolved(weight, shared, leaf.shape)
-    try:
-        scales = math.prod(scale_shape(weight, leaf.shape))
-    except ValueError as error:
-        raise ValueError(f"The rule {rule.pattern!r} does not fit {name!r}: {error}") from None
-    if rule.preset and scales >= leaf.size:
-        return None  # A scale for each element would only add bytes.
+    if rule.preset:
+        if not products and _is_expert_bias(main, found):
+            return None
+        head = _is_output_head(main, uses, found)
+        # A head's input has a few channels hundreds of times larger than the rest, and one scale
+        # for each row of it would round the rest away.
+        weight, activation = _safe(weight, main, head, leaf.shape), None if head else activation
+        if math.prod(scale_shape(weight, leaf.shape)) >= leaf.size:
+            return None  # A scale for each element would only add bytes.
+    else:
+        if weight.reduce_axis is None and main.stacked:
+            weight = dataclasses.replace(weight, reduce_axis=tuple(inner))
+        weight = resolved(weight, sorted(main.contracted), leaf.shape)
+        try:
+            scale_shape(weight, leaf.shape)
+        except ValueError as error:
+            raise ValueError(f"The rule {rule.pattern!r} does not fit {name!r}: {error}") from None
     activation = activation if products else None
     per_tensor = activation is not None and activation.reduce_axis is None
     roles = "".join("c" if a in main.contracted else "f" if a in inner else "s" for a in axes)
-    return Choice(weight, activation, per_tensor and (measured or rule.preset == STATIC), roles)
+    method = rule.method or ("auto" if rule.preset not in (None, STATIC) else "rtn")
+    # Tuning needs a product that sums over whole axes of the weight and leaves others.
+    tunable = products and leaf.size and "c" in roles and "f" in roles
+    return Choice(
+        weight,
+        activation,
+        per_tensor and (measured or rule.preset == STATIC),
+        roles,
+        method if tunable else "rtn",
+        tuple(sorted(main.channels)) if all(u.channels == main.channels for u in products) else (),
+        any((usage.kind, usage.contracted) != (main.kind, main.contracted) for usage in uses),
+    )
+
+
+def _safe(weight: Scheme, usage: Usage, head: bool, shape: tuple[int, ...]) -> Scheme:
+    """A preset's scheme for a weight, or int8 where that would lose the model or save nothing."""
+    # Filters are lopsided, and here a zero point costs no time. A table's channels are far from
+    # centred too.
+    int8 = dataclasses.replace(PRESETS["w8"][0], symmetric=not head and usage.kind != "conv")
+    if head:  # A scale per word would give the large channels of its input a coarse step.
+        words = set(range(len(shape))) - usage.stacked - usage.contracted
+        return resolved(int8, sorted(words), shape)
+    int8, weight = (resolved(s, sorted(usage.contracted), shape) for s in (int8, weight))
+    if usage.kind not in ("dot", "conv") or weight.dtype == "int8":
+        return int8
+    return int8 if _bits(weight, shape) > _bits(int8, shape) else weight
+
+
+def _bits(scheme: Scheme, shape: tuple[int, ...]) -> int:
+    per_scale = 8 * (np.dtype(scheme.scale_dtype).itemsize + (not scheme.symmetric))
+    return format_of(scheme).bits * math.prod(shape) + per_scale * math.prod(
+        scale_shape(scheme, shape)
+    )
 
 
 def _is_expert_bias(usage: Usage, found: Survey) -> bool:
@@ -115,9 +160,14 @@ def _is_output_head(usage: Usage, uses: list[Usage], found: Survey) -> bool:
         return False
     if any(other.kind in ("lookup", "row") for other in uses):
         return True
-    entries = lambda u: math.prod(
-        size for axis, size in enumerate(found.shapes[u.leaf]) if axis not in u.contracted
-    )
     last = [other for other in found.usages if other.kind == "dot"][-1]
-    tables = [entries(other) for other in found.usages if other.kind == "lookup"]
-    return last in uses and entries(usage) in tables
+    return last in uses and _entries(usage, found) in vocabulary_sizes(found)
+
+
+def vocabulary_sizes(found: Survey) -> set[int]:
+    return {_entries(usage, found) for usage in found.usages if usage.kind == "lookup"}
+
+
+def _entries(usage: Usage, found: Survey) -> int:
+    shape = found.shapes[usage.leaf]
+    return math.prod(size for axis, size in enumerate(shape) if axis not in usage.contracted)

@@ -11,9 +11,10 @@ from jax import lax
 
 from jaxquant._array import blocks, codes
 from jaxquant._array.qarray import group_size, is_qarray
-from jaxquant._model.observing import Run, Tally, observe
+from jaxquant._model.observing import Tally, observe
 from jaxquant._model.plan import Choice, plan
-from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
+from jaxquant._model.running import Run
 from jaxquant._model.tracing import Trace
 from jaxquant._model.weights import State, check_state, quantize_weight
 
@@ -41,7 +42,7 @@ def qat(
     """
     if not callable(fn):
         raise TypeError(f"qat takes the model's function, not a {type(fn).__name__}.")
-    return QatFunction(fn, as_recipe(recipe), learn_scales)
+    return QatFunction(fn, without_data(as_recipe(recipe), "QAT"), learn_scales)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +96,9 @@ def initial_state(
         reach = jnp.full(q.scale.shape, 3 / math.sqrt(q.size / q.scale.size))
         usual = codes.range_parameters(-reach, reach, q.scheme)
         scale, zero_point = jax.tree.map(
-            lambda a, b, empty=empty: jnp.where(empty, a, b), usual, (q.scale, q.zero_point)
+            lambda a, b, empty=empty: jnp.where(empty, a, b),
+            usual,
+            (q.scale.astype(jnp.float32), q.zero_point),
         )
         state["scales"][name] = scale
         if zero_point is not None:  # As floats, so that the whole state can be differentiated.

@@ -6,11 +6,15 @@ from typing import Any
 
 import jax
 
+from jaxquant._array import taps
+from jaxquant._array.scheme import is_integer
 from jaxquant._model.plan import plan
-from jaxquant._model.recipe import Recipe, Rule, as_recipe
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.reporting import listed
+from jaxquant._model.running import Model, batches, check_data
 from jaxquant._model.static_ranges import calibrate_ranges
-from jaxquant._model.tracing import Trace, is_array, with_weights
+from jaxquant._model.tracing import Trace, with_weights
+from jaxquant._model.tuning import MEMORY_BUDGET, tune
 from jaxquant._model.weights import check_state, convert, with_range
 
 
@@ -22,6 +26,7 @@ def quantize_params(
     recipe: Recipe | Rule | str = "w8",
     data: Iterable[Any] | None = None,
     state: Any = None,
+    memory_budget: int = MEMORY_BUDGET,
 ) -> Any:
     """Returns `params` with its weights replaced by QArrays, for `lift(fn)` to run.
 
@@ -35,9 +40,12 @@ def quantize_params(
         *example_args: Arguments of any size that make `fn` use all its weights.
         kwargs: Keyword arguments for `fn`.
         recipe: "w8" (int8 weights), "w8a8" (int8 activations too), "w8a8-static" (with ranges
-            fixed beforehand), or a `Recipe`.
-        data: Tuples like `example_args`, from which static ranges are calibrated.
+            fixed beforehand), "w4", "w4a8", "nf4", "fp8", or a `Recipe`.
+        data: Tuples like `example_args`. Presets use them to lower the error, by GPTQ and channel
+            scaling, and static ranges are calibrated from them.
         state: The ranges and learned scales from `qat`, in place of `data`.
+        memory_budget: The most bytes of statistics to hold at once. If the model's need more,
+            they are gathered in several passes over `data`.
 
     Example:
         >>> layer = lambda params, x: x @ params["w"] + params["b"]
@@ -47,11 +55,20 @@ def quantize_params(
     """
     if data is not None and state is not None:
         raise ValueError("Both data and state were given. Pass state after QAT, or else data.")
-    if is_array(data) or isinstance(data, Mapping):
-        raise TypeError("data must be an iterable of batches. For one batch, pass data=[(x,)].")
+    if not is_integer(memory_budget) or memory_budget < 1:
+        raise ValueError(
+            f"memory_budget must be a whole number of bytes, such as 2**30, not {memory_budget!r}."
+        )
+    recipe = as_recipe(recipe)
     trace = Trace(fn, params, example_args, kwargs or {})
-    choices = plan(trace, as_recipe(recipe), measured=data is not None or state is not None)
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in trace.params.values())
+    if data is not None:
+        check_data(data)
+    elif not abstract:
+        without_data(recipe, "this call")
+    choices = plan(trace, recipe, measured=data is not None or state is not None)
+    tuned = any(choice.method != "rtn" for choice in choices.values())
+    tuned &= not taps.is_traced(trace.params)
     static = [repr(name) for name, choice in choices.items() if choice.static]
     if state is not None:
         check_state(state, trace.params, choices)
@@ -66,15 +83,20 @@ def quantize_params(
             f"Static activation ranges need data, which {listed(static)} lack. Pass data=[batches "
             "like the example arguments], or state= from jq.qat, or use the recipe 'w8a8'."
         )
-    elif data is not None and not static:
+    elif data is not None and not (static or tuned):
         warnings.warn(
-            "data is unused, because this recipe has no static ranges. Use 'w8a8-static', or "
-            "leave data out.",
+            "data is unused: no weight has a static range or a method, or the parameters are "
+            "traced. Use a preset or give the rules method='auto', outside jit; or leave data out.",
             stacklevel=2,
         )
     weights = convert(trace.params, choices, state or {})
-    if static and data is not None and not abstract:
-        arity = len(example_args)
-        ranges = calibrate_ranges(fn, params, weights, choices, data, arity, kwargs or {})
+    if data is None or abstract:
+        return with_weights(params, weights)
+    model, arity = Model(fn, params, kwargs or {}), len(example_args)
+    if tuned:
+        data = list(batches(data, arity))
+        weights = tune(model, choices, weights, data, memory_budget)
+    if static:
+        ranges = calibrate_ranges(model, weights, choices, data, arity)
         weights = {name: with_range(q, ranges.get(name)) for name, q in weights.items()}
     return with_weights(params, weights)

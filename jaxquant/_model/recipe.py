@@ -6,27 +6,41 @@ import fnmatch
 from collections.abc import Sequence
 
 from jaxquant._array.scheme import CONTRACTING, Scheme
+from jaxquant._model import recipe_json
 
 _PER_CHANNEL = Scheme("int8", reduce_axis=CONTRACTING)
+_INT4 = Scheme(
+    "int4", symmetric=False, reduce_axis=CONTRACTING, group_size=32, scale_dtype="bfloat16"
+)
+METHODS = ("auto", "rtn", "gptq", "awq", "smoothquant")
 STATIC = "w8a8-static"
 # Each preset's weight and activation schemes.
 PRESETS: dict[str, tuple[Scheme, Scheme | None]] = {
     "w8": (_PER_CHANNEL, None),
     "w8a8": (_PER_CHANNEL, _PER_CHANNEL),
     STATIC: (_PER_CHANNEL, Scheme("int8", symmetric=False)),
+    # Groups of 32 cost GPT-2 40% more error; they are kept where speed is the point.
+    "w4": (dataclasses.replace(_INT4, group_size=16), None),
+    "w4a8": (_INT4, _PER_CHANNEL),
+    "nf4": (Scheme("nf4", reduce_axis=CONTRACTING, group_size=64, scale_dtype="bfloat16"), None),
+    "fp8": (Scheme("float8_e4m3fn", reduce_axis=CONTRACTING), None),
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Rule:
     """How to quantize the weights whose path matches a glob.
 
     Args:
         pattern: A glob for a leaf's keys joined by "/". `*` also crosses "/".
-        preset: "w8", "w8a8" or "w8a8-static". None, without schemes, keeps the weights float.
+        preset: "w8", "w8a8", "w8a8-static", "w4", "w4a8", "nf4" or "fp8". None, without schemes,
+            keeps the weights float.
         weight: The weights' scheme, in place of a preset.
         activation: With `weight`, the scheme of what the weights are multiplied by. One with a
             scale per tensor becomes static when calibration data or a QAT state is given.
+        method: How calibration data is used on the weights. "gptq", "awq" and "smoothquant" need
+            it; "auto" uses whichever of them help, if there is data; "rtn" rounds to the nearest
+            code. The default is "auto" for a preset, and "rtn" for "w8a8-static" or a scheme.
     """
 
     pattern: str
@@ -34,6 +48,7 @@ class Rule:
     _: dataclasses.KW_ONLY
     weight: Scheme | None = None
     activation: Scheme | None = None
+    method: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str):
@@ -58,9 +73,25 @@ class Rule:
                 f"Rule {self.pattern!r} has activation= but no weight=. Only the inputs of "
                 "quantized weights are quantized, so add weight=Scheme(...)."
             )
+        if self.method is not None and self.method not in METHODS:
+            raise ValueError(
+                f"method={self.method!r} is not a method. Use one of "
+                f"{', '.join(map(repr, METHODS))}."
+            )
+        if self.method is not None and self.preset is None and self.weight is None:
+            raise ValueError(
+                f"Rule {self.pattern!r} has method={self.method!r}, but keeps its weights float. "
+                "Add a preset or weight=Scheme(...), or drop the method."
+            )
+
+    def __repr__(self) -> str:
+        parts = [repr(self.pattern), *[repr(self.preset)] * (self.weight is None)]
+        for name in ("weight", "activation", "method"):
+            parts += [f"{name}={getattr(self, name)!r}"] * (getattr(self, name) is not None)
+        return f"Rule({', '.join(parts)})"
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Recipe:
     """Rules in order. The first that matches a weight decides; one that none matches stays float.
 
@@ -79,6 +110,20 @@ class Recipe:
                 )
         object.__setattr__(self, "rules", rules)
 
+    def __repr__(self) -> str:
+        if len(self.rules) < 2:
+            return f"Recipe({''.join(map(repr, self.rules))})"
+        return "Recipe(\n" + "".join(f"    {rule!r},\n" for rule in self.rules) + ")"
+
+    def to_json(self) -> str:
+        """The recipe as JSON text, with one rule to a line."""
+        return recipe_json.dumps(self.rules)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Recipe":
+        """Reads what `to_json` wrote. A wrong key or value is a ValueError that names it."""
+        return cls(*recipe_json.loads(text, Rule))
+
 
 def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
     if isinstance(recipe, Recipe):
@@ -89,6 +134,18 @@ def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
         f"recipe must be a preset such as 'w8', or a Recipe, not {recipe!r}. "
         "For a scheme of your own, pass Recipe(Rule('*', weight=scheme))."
     )
+
+
+def without_data(recipe: Recipe, who: str) -> Recipe:
+    """`recipe`, provided that no rule of it insists on calibration data."""
+    for rule in recipe.rules:
+        if rule.method not in (None, "auto", "rtn"):
+            raise ValueError(
+                f"The rule {rule.pattern!r} has method={rule.method!r}, which needs calibration "
+                f"data, but {who} has none. Drop the method, or pass data=[batches like the "
+                "example arguments] to quantize_params."
+            )
+    return recipe
 
 
 def matches(pattern: str, path: str) -> bool:

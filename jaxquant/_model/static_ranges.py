@@ -1,77 +1,44 @@
 """Calibrates static activation ranges from data, in memory that does not grow with it."""
 
 import functools
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxquant._array import codes
-from jaxquant._array.qarray import QArray, is_parameter
+from jaxquant._array.qarray import QArray
 from jaxquant._array.scheme import Scheme, clips
-from jaxquant._lift.lift import interpret, substituted
-from jaxquant._model.observing import BINS, Tally, observe
+from jaxquant._model.observing import BINS, observe
 from jaxquant._model.plan import Choice
-from jaxquant._model.reporting import check_all_ran, listed
-from jaxquant._model.tracing import is_array, with_weights
+from jaxquant._model.progress import with_progress
+from jaxquant._model.reporting import check_all_ran
+from jaxquant._model.running import Model, batches, check_finite
 
 _SAMPLE_SIZE = 1 << 18
-_QUIET_SECONDS = 2.0
 
 
 def calibrate_ranges(
-    fn: Callable[..., Any],
-    params: Any,
+    model: Model,
     weights: Mapping[str, QArray],
     choices: Mapping[str, Choice],
-    batches: Iterable[Any],
+    data: Iterable[Any],
     arity: int,
-    kwargs: Mapping[str, Any],
 ) -> dict[str, np.ndarray]:
-    """The range of each static weight's input over all of `batches`."""
+    """The range of each static weight's input over all of `data`."""
     schemes = {name: c.activation for name, c in choices.items() if c.static and c.activation}
-    histograms = any(map(clips, schemes.values()))
-
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def measure(tree: Any, others: Any, arrays: dict[int, Any], weights: Any) -> dict[str, Tally]:
-        params, args, kwargs = substituted(tree, list(others), arrays)
-        run = lambda by, weights: interpret(by, fn, (with_weights(params, weights), *args), kwargs)
-        return observe(run, weights, choices, summarize=True, histograms=histograms)[1]
-
+    options = {"summarize": True, "histograms": any(map(clips, schemes.values()))}
+    measure = model.compiled(lambda run, weights, _: observe(run, weights, choices, **options)[1])
     totals: dict[str, Any] = {}
-    for index, batch in enumerate(_with_progress(batches)):
-        everything = params, _as_arguments(batch, index, arity), dict(kwargs)
-        leaves, tree = jax.tree.flatten(everything, is_leaf=is_parameter)
-        arrays = {i: x for i, x in enumerate(leaves) if is_array(x) or is_parameter(x)}
-        others = tuple(None if i in arrays else x for i, x in enumerate(leaves))
-        tallies = jax.device_get(measure(tree, others, arrays, weights))
-        if spoilt := [repr(name) for name, tally in tallies.items() if tally.nonfinite.any()]:
-            raise ValueError(
-                f"Batch {index} of data gives NaN or infinity as the input of {listed(spoilt)}. "
-                "Remove or repair that batch."
-            )
+    for index, batch in enumerate(batches(with_progress(data, "Calibrating", "batches"), arity)):
+        tallies = jax.device_get(measure(batch, weights))
+        check_finite({name: tally.nonfinite for name, tally in tallies.items()}, index)
         totals = {name: _merged(totals.get(name), tally) for name, tally in tallies.items()}
-    if not totals:
-        raise ValueError(
-            "data has no batches. Pass at least one; an iterator that was read before is empty."
-        )
     check_all_ran(
         {name: t.low < t.high for name, t in totals.items()}, "on a non-zero input in data"
     )
     return {name: _range(total, schemes[name]) for name, total in totals.items()}
-
-
-def _as_arguments(batch: Any, index: int, arity: int) -> tuple[Any, ...]:
-    args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-    if len(args) != arity:
-        raise ValueError(
-            f"Batch {index} of data has {len(args)} items, but there are {arity} example "
-            "arguments. Each batch must be a tuple like those, without labels."
-        )
-    return args
 
 
 def _merged(total: Any, tally: Any) -> Any:
@@ -106,24 +73,3 @@ def _sample(histogram: np.ndarray, low: float, high: float) -> np.ndarray:
     # The extremes are known exactly, unless they are only the zero that every range includes.
     sample[0], sample[-1] = low or sample[0], high or sample[-1]
     return sample
-
-
-def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:
-    total = len(batches) if isinstance(batches, Sized) else None
-    start = time.monotonic()
-    due, shown = start + _QUIET_SECONDS, False
-    try:
-        for done, batch in enumerate(batches, 1):
-            yield batch
-            if (now := time.monotonic()) >= due or (shown and done == total):
-                bar = f"[{'#' * (20 * done // total):20}] {done}/{total}" if total else done
-                print(
-                    f"\rCalibrating {bar} batches, {now - start:.0f} s",
-                    end="",
-                    file=sys.stderr,
-                    flush=True,
-                )
-                due, shown = now + 0.5, True
-    finally:
-        if shown:
-            print(file=sys.stderr)

@@ -1,13 +1,15 @@
 """One trace of a model, which serves both to plan its quantization and to run it."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxquant._array.frozen import thawed
-from jaxquant._array.qarray import QArray, is_parameter, is_qarray
+from jaxquant._array.qarray import QArray, float_type, is_parameter, is_qarray
 from jaxquant._lift import compat
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.lift import substituted, trace
@@ -29,6 +31,10 @@ def named_arrays(params: Any) -> dict[str, Any]:
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"Two parameters have the path {twice!r}. Rename a key of one of them.")
     return dict(arrays)
+
+
+def total_bytes(arrays: Mapping[str, Any]) -> int:
+    return sum(x.nbytes for x in arrays.values())
 
 
 def with_weights(params: Any, weights: Mapping[str, Any]) -> Any:
@@ -61,11 +67,27 @@ class Trace:
             params, args, kwargs = substituted(tree, leaves, dict(zip(inputs, arrays, strict=True)))
             return fn(params, *args, **kwargs)
 
-        abstract = lambda x: compat.abstract_like(x.values, x.dtype) if is_qarray(x) else x
+        abstract = lambda x: float_type(x) if is_qarray(x) else x
         self.jaxpr, self._rebuild_output = trace(call, list(map(abstract, inputs.values())))
+
+    def flops(self) -> int:
+        """Roughly, the arithmetic in one run's dots and convolutions."""
+        return _flops(self.jaxpr)
 
     def run(self, interpreter: Interpreter, weights: Mapping[str, QArray]) -> Any:
         """The function's result, with `weights` in place of those parameters."""
         pairs = [*{**self.params, **weights}.items(), *(("argument", x) for x in self._arguments)]
         values = [Named(x, name) if is_qarray(x) else x for name, x in pairs]
         return self._rebuild_output(map(unnamed, interpreter.run(self.jaxpr, values)))
+
+
+def _flops(jaxpr: Any) -> int:
+    total = 0
+    for eqn in compat.opened(jaxpr)[0].eqns:
+        name, params = eqn.primitive.name, eqn.params
+        if name in ("dot_general", "conv_general_dilated"):
+            numbers, shape = params["dimension_numbers"], eqn.invars[1].aval.shape
+            summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]
+            total += 2 * eqn.outvars[0].aval.size * math.prod(shape[axis] for axis in summed)
+        total += params.get("length", 1) * sum(map(_flops, core.jaxprs_in_params(params)))
+    return total

@@ -24,6 +24,8 @@ class Usage:
     contracted: Axes
     # The leaf's axes that were indexed away first, as scan does with its layers.
     stacked: Axes
+    # The leaf's axes along which a factor can be moved onto the input.
+    channels: Axes
 
 
 @dataclasses.dataclass
@@ -47,6 +49,8 @@ class _View:
     stacked: Axes = frozenset()
     # The first primitive on the way that was not a rearrangement.
     through: str | None = None
+    # Whether it was concatenated, and so shares its input with other leaves.
+    joined: bool = False
 
     def of(self, axes: Iterable[int]) -> Axes:
         return frozenset().union(*(self.axes[axis] for axis in axes))
@@ -63,7 +67,7 @@ class _View:
 _Value = list[_View] | None
 
 _SAME_AXES = {
-    *("concatenate", "convert_element_type", "copy", "dynamic_slice", "name", "pvary", "rev"),
+    *("convert_element_type", "copy", "dynamic_slice", "name", "pvary", "rev"),
     *("sharding_constraint", "slice", "split", "stop_gradient"),
 }
 
@@ -161,7 +165,10 @@ class _Walker:
             rank = len(self.survey.shapes[view.leaf]) - len(view.stacked)
             # Vectors are biases and gains, unless they were reshaped into a matrix.
             if axes and len(axes) < len(view.axes) and (rank >= 2 or (contracted and free)):
-                self.survey.usages.append(Usage(view.leaf, kind, contracted, view.stacked))
+                channels = view.of(() if view.joined else axes[:1] if kind == "conv" else axes)
+                self.survey.usages.append(
+                    Usage(view.leaf, kind, contracted, view.stacked, channels)
+                )
 
 
 def _joined(values: Sequence[_Value]) -> _Value:
@@ -184,6 +191,8 @@ def _moved(view: _View, eqn: Any) -> _View | None:
     name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval if eqn.outvars else None
     if view.through is not None or out is None or not checks.is_float(getattr(out, "dtype", None)):
         return None
+    if name == "concatenate":
+        return dataclasses.replace(view, joined=True)
     if name in _SAME_AXES:
         return view
     if name == "transpose":

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxquant._array import taps
+from jaxquant._array import scales, taps
 from jaxquant._array.extras import RANGE
 from jaxquant._array.qarray import QArray, rebuild
 from jaxquant._array.quantize import quantize
-from jaxquant._array.scheme import code_range
+from jaxquant._array.scheme import code_range, format_of
 from jaxquant._model.plan import Choice
 from jaxquant._model.reporting import check_all_ran
-from jaxquant._ops.derivative import substitute_value
 
 # What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
 # their fixed zero points; "ranges" has the static ranges, and "batches" how many each has seen.
@@ -33,16 +33,18 @@ def quantize_weight(
     scale, zero_point = (state.get(part, {}).get(name) for part in ("scales", "zero_points"))
     if scale is not None:
         # An optimizer can step a small scale past zero.
-        scale = jnp.maximum(jnp.abs(scale), float(jnp.finfo(jnp.float32).tiny))
+        scale = jnp.clip(jnp.abs(scale), *scales.limits(choice.weight.scale_dtype))
         # LSQ's gradient scale, which balances a scale's updates against those of its weights.
         factor = 1 / math.sqrt(x.size / scale.size * code_range(choice.weight)[1])
-        scale = substitute_value(scale * factor, scale)
+        scale = taps.substitute_value(scale * factor, scale)
     if zero_point is not None:
-        zero_point = jnp.round(zero_point).astype(choice.weight.dtype)
+        zero_point = jnp.round(zero_point).astype(format_of(choice.weight).dtype)
     given = {"scale": scale, "zero_point": zero_point, "key": key}
     q = quantize(x, choice.weight, **given, requires_grad=requires_grad)
     if scale is not None:  # A given scale would hide a NaN.
-        q = rebuild(q, scale=jnp.where(jnp.isnan(x).any(), jnp.nan, q.scale))
+        q = rebuild(
+            q, scale=jnp.where(jnp.isnan(x).any(), np.array(np.nan, q.scale.dtype), q.scale)
+        )
     usage = {"activation": choice.activation, "static": choice.static, "roles": choice.roles}
     return with_range(rebuild(q, is_weight=True, **usage), state.get("ranges", {}).get(name))
 
@@ -72,7 +74,7 @@ def convert(
         if key not in shared:
             shared[key] = quantize_weight(name, x, choice, state)
         weights[name] = q = with_range(shared[key], state.get("ranges", {}).get(name))
-        if _is_known(q.scale) and jnp.isnan(q.scale).any():
+        if _is_known(q.scale) and jnp.isnan(scales.widened(q.scale)).any():
             raise ValueError(
                 f"The parameter {name!r} holds NaN, so it cannot be quantized. Check the "
                 "checkpoint, or the training run that made it."

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant._array import codes
 from jaxquant._array.extras import RANGE, adapter_of, without_adapter
-from jaxquant._array.qarray import Meta, Operand, QArray, dequantize, rebuild
+from jaxquant._array.qarray import Meta, Operand, QArray, assemble, dequantize, rebuild
 from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes, scale_shape
 from jaxquant._ops.derivative import with_derivative
 from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows_p
@@ -58,7 +59,7 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     # x itself serves as the tap, which gives derivatives in forward mode too.
     if weight._meta.static or clips(scheme):
         x = jnp.where(codes.slopes(fixed, scale, zero_point, None, scheme)[0], x, 0)
-    return QArray(values, scale, zero_point, Meta(scheme, x.dtype, requires_grad=True), x)
+    return assemble(values, scale, zero_point, Meta(scheme, x.dtype, requires_grad=True), x)
 
 
 def _leading_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
@@ -67,6 +68,32 @@ def _leading_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
     rows = len(shape) - len(shared)
     plain = dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW
     return rows if plain and shared == tuple(range(rows, len(shape))) else None
+
+
+def dot_places(numbers: Any, side: int) -> dict[int, int]:
+    """For each axis of one operand of a dot that meets an axis of the other, that axis."""
+    pairs = [*zip(*numbers[0], strict=True), *zip(*numbers[1], strict=True)]
+    return {pair[side]: pair[1 - side] for pair in pairs}
+
+
+def conv_places(numbers: Any, side: int) -> dict[int, int]:
+    return {numbers.rhs_spec[1]: numbers.lhs_spec[1]} if side else {}
+
+
+def times_channel(x: jax.Array, channel: jax.Array, places: dict[int, int]) -> jax.Array | None:
+    """`x` times a weight's channel scales, or None if they vary along an axis without a place."""
+    varying = [axis for axis, size in enumerate(channel.shape) if size != 1]
+    if not set(varying) <= set(places):
+        return None
+    factor = channel.reshape([channel.shape[axis] for axis in varying])
+    factor = factor.transpose(np.argsort([places[axis] for axis in varying]))
+    targets = sorted(places[axis] for axis in varying)
+    if factor.size:  # A convolution's feature groups repeat the channels.
+        factor = jnp.tile(
+            factor, [x.shape[to] // n for to, n in zip(targets, factor.shape, strict=True)]
+        )
+    working = codes.working_dtype(x.dtype)
+    return x.astype(working) * lax.broadcast_in_dim(factor.astype(working), x.shape, targets)
 
 
 def split_adapter(x: Operand) -> tuple[Operand, dict[str, jax.Array]]:

@@ -8,32 +8,27 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._ops import native, portable
+from jaxquant._ops.portable import Layout
 
 code_dot_p = Primitive("quantized_dot")
 code_dot_p.def_impl(native.eager(code_dot_p))
 
 
 def code_dot(
-    x: jax.Array,
-    values: jax.Array,
-    *scales: jax.Array,
-    transposed: bool,
-    group_size: int | None = None,
-    precision: Any = None,
+    x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any = None
 ) -> jax.Array:
-    """x (b, m, k) times codes (b, k, n), or (b, n, k) when `transposed`, giving (b, m, n).
+    """x (b, m, k) times the levels of codes (b, k, n), or (b, n, k) if transposed: (b, m, n).
 
     A float x gives float32 (float64 for float64), and an int8 x gives sums that wrap in int32.
-    Without `scales`, uint8 codes count as their value less 128. `scales` is a scale and perhaps a
-    zero point, for a float x and a weight whose scale varies along both k and n.
+    Without `scales`, uint8 codes count as their value less 128. `scales` is a scale and
+    perhaps a zero point, for a float x and a weight whose scale varies along both k and n.
     """
-    params = {"transposed": transposed, "group_size": group_size, "precision": precision}
-    return code_dot_p.bind(x, values, *scales, **params)
+    return code_dot_p.bind(x, values, *scales, layout=layout, precision=precision)
 
 
 @code_dot_p.def_abstract_eval
-def _abstract(x: Any, values: Any, *scales: Any, transposed: bool, **_: Any) -> Any:
-    shape = (*x.shape[:2], values.shape[1 if transposed else 2])
+def _abstract(x: Any, values: Any, *scales: Any, layout: Layout, **_: Any) -> Any:
+    shape = (*x.shape[:2], layout.shape(values)[1 if layout.transposed else 2])
     return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
 
 
@@ -43,7 +38,8 @@ def _transpose(cotangent: Any, x: Any, values: Any, *scales: Any, **params: Any)
         return result
     if ad.is_undefined_primal(x):
         # The same codes, read the other way: the backward pass needs no float weight either.
-        flipped = {**params, "transposed": not params["transposed"]}
+        layout = params["layout"]
+        flipped = {**params, "layout": layout._replace(transposed=not layout.transposed)}
         result[0] = code_dot_p.bind(cotangent, values, *scales, **flipped).astype(x.aval.dtype)
     else:
         of_scale = lambda scale: portable.direct(x, values, scale, *scales[1:], **params)
@@ -85,10 +81,16 @@ batching.primitive_batchers[code_dot_p] = _batch
 
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
+    layout = params["layout"]
     if any(0 in x.shape for x in types) or native.is_partitioned(ctx):
         fun: Any = portable.direct
-    elif len(operands) == 2 and (kernel := native.kernel_for(ctx)):
-        fun, params = native.dot, {"transposed": params["transposed"], "kernel": kernel}
+    elif (
+        len(operands) == 2
+        and layout.format.is_integer
+        and layout.format.bits == 8
+        and (kernel := native.kernel_for(ctx))
+    ):
+        fun, params = native.dot, {"transposed": layout.transposed, "kernel": kernel}
     else:
         fun = portable.on_cpu
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)

@@ -8,8 +8,17 @@ from jax import lax
 
 from jaxquant._array import blocks, codes
 from jaxquant._array.extras import adapter_delta
-from jaxquant._array.qarray import Operand, QArray, dequantize, group_size, has_adapter
-from jaxquant._ops.bilinear import as_input, bilinear, split_adapter
+from jaxquant._array.qarray import (
+    Operand,
+    QArray,
+    dequantize,
+    group_size,
+    has_adapter,
+    has_channel_scales,
+    split_channel,
+    steps_of,
+)
+from jaxquant._ops.bilinear import as_input, bilinear, conv_places, split_adapter, times_channel
 
 
 def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) -> jax.Array:
@@ -19,10 +28,16 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
     incomplete on a GPU. Scales per example and per output feature are applied to the result.
     """
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    inputs = dequantize(lhs) if has_adapter(lhs) else lhs
-    rhs, adapter = split_adapter(rhs)
-    lhs, rhs = as_input(inputs, rhs, lhs_spec[1:]), as_input(rhs, inputs, rhs_spec[1:])
     working = codes.working_dtype(dtype)
+    lhs = inputs = dequantize(lhs) if has_adapter(lhs) or has_channel_scales(lhs) else lhs
+    rhs, adapter = split_adapter(rhs)
+    if has_channel_scales(rhs):
+        base, channel = split_channel(rhs)
+        scaled = times_channel(
+            dequantize(lhs), channel, conv_places(params["dimension_numbers"], 1)
+        )
+        lhs, rhs = (lhs, rhs.dequantize()) if scaled is None else (scaled, base)
+    lhs, rhs = as_input(lhs, rhs, lhs_spec[1:]), as_input(rhs, lhs, rhs_spec[1:])
 
     def convolve(a: jax.Array, b: jax.Array) -> jax.Array:
         options = {**params, "preferred_element_type": None}
@@ -32,8 +47,8 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
         """An operand, and the factor that the result needs, if its scale can wait that long."""
         if not isinstance(x, QArray):
             return x, 1
-        steps = codes.centred(x.values, x.zero_point, group_size(x), working)
-        scale = blocks.expand(x.scale, x.shape, group_size(x)).astype(working)
+        steps = steps_of(x, working)
+        scale = blocks.expand(x.scale.astype(working), x.shape, group_size(x))
         if any(size != 1 for a, size in enumerate(scale.shape) if a != axis):
             return steps * scale, 1
         return steps, scale.reshape([scale.size if a == out_axis else 1 for a in range(x.ndim)])

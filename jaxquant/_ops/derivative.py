@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._array import blocks, codes, extras, taps
-from jaxquant._array.qarray import Operand, QArray, group_size, packed, unpacked
+from jaxquant._array.qarray import Operand, QArray, group_size, packed, steps_of, unpacked
 
 
 def with_derivative(
@@ -25,15 +25,6 @@ def with_derivative(
     return call(packed(operands))
 
 
-@jax.custom_jvp
-def substitute_value(x: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `x`."""
-    return value
-
-
-substitute_value.defjvp(lambda primals, tangents: (substitute_value(*primals), tangents[0]))
-
-
 def _float_tangent(x: Operand, tangent: Any) -> jax.Array | None:
     """The tangent of the float array that `x` stands for, or None if that is zero."""
     if isinstance(x, tuple):  # Not an operand, but something that is passed through.
@@ -42,10 +33,14 @@ def _float_tangent(x: Operand, tangent: Any) -> jax.Array | None:
         return None if taps.is_zero(tangent) or tangent.dtype == jax.dtypes.float0 else tangent
     if x._tap is not None:
         return None if taps.is_zero(tangent._tap) else tangent._tap
-    terms = []
+    terms, working = [], codes.working_dtype(x.dtype)
+    spread = lambda param: blocks.expand(param.astype(working), x.shape, group_size(x))
+    channel = lambda q: q._extras[extras.CHANNEL][..., 0].astype(working)
+    scaled = extras.CHANNEL in x._extras
     if not taps.is_zero(tangent.scale):
-        d_scale = blocks.expand(tangent.scale, x.shape, group_size(x))
-        terms.append(codes.centred(x.values, x.zero_point, group_size(x), d_scale.dtype) * d_scale)
+        terms.append(steps_of(x, working) * spread(tangent.scale) * (channel(x) if scaled else 1))
+    if scaled and not taps.is_zero(tangent._extras[extras.CHANNEL]):
+        terms.append(steps_of(x, working) * spread(x.scale) * channel(tangent))
     adapter = extras.adapter_of(x._extras)
     for name in adapter:
         if not taps.is_zero(tangent._extras[name]):

@@ -9,20 +9,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._array import blocks, codes
+from jaxquant._array import blocks, codes, packing
+from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import (
     Operand,
     QArray,
     check_codes,
+    codes_of,
     dequantize,
     group_size,
     has_adapter,
+    has_channel_scales,
     packed,
+    packed_axis,
+    split_channel,
     unpacked,
 )
+from jaxquant._array.scheme import format_of
 from jaxquant._ops import layout, portable
-from jaxquant._ops.bilinear import as_input, bilinear, split_adapter
+from jaxquant._ops.bilinear import as_input, bilinear, dot_places, split_adapter, times_channel
 from jaxquant._ops.code_dot import code_dot
+from jaxquant._ops.portable import Layout
 
 Axes = Sequence[int]
 
@@ -38,6 +45,8 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
     lhs, rhs = unpacked(operands)
     if has_adapter(lhs) or has_adapter(rhs):
         return _with_adapter(lhs, rhs, numbers, precision, dtype)
+    if has_channel_scales(lhs) or has_channel_scales(rhs):
+        return _with_channel_scales(lhs, rhs, numbers, precision, dtype)
     left_axes, right_axes = numbers[0]
     lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
 
@@ -55,8 +64,7 @@ def _with_adapter(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) 
     x, (base, adapter) = dequantize(operands[1 - side]), split_adapter(operands[side])
     operands[side] = base
     # As an einsum: the weight's axes are numbered, then x's, then the rank.
-    pairs = [*zip(*numbers[0], strict=True), *zip(*numbers[1], strict=True)]
-    shared = {pair[1 - side]: pair[side] for pair in pairs}
+    shared = dot_places(numbers, 1 - side)
     x_axes = [shared.get(axis, base.ndim + axis) for axis in range(x.ndim)]
     free = [a for a in x_axes if a >= base.ndim], [a for a in range(base.ndim) if a not in x_axes]
     out_axes = [*numbers[1][side], *free[1 - side], *free[side]]
@@ -71,6 +79,27 @@ def _with_adapter(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) 
     delta = jnp.einsum(*terms, present, precision=precision)
     delta = jnp.expand_dims(delta, [i for i, axis in enumerate(out_axes) if axis not in present])
     return dot_general(operands[0], operands[1], numbers, precision, dtype) + delta.astype(dtype)
+
+
+def _with_channel_scales(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+    """Applies a weight's channel scales to the other operand, or failing that to the result."""
+    side, working = int(has_channel_scales(rhs)), codes.working_dtype(dtype)
+    operands = [lhs, rhs]
+    x, w = operands[1 - side], operands[side]
+    base, channel = split_channel(w)
+
+    def product(x: Operand, w: Operand) -> jax.Array:
+        operands[1 - side], operands[side] = x, w
+        return dot_general(operands[0], operands[1], numbers, precision, working)
+
+    partner, batch = dot_places(numbers, side), numbers[1][side]
+    if (scaled := times_channel(dequantize(x), channel, partner)) is not None:
+        return product(scaled, base).astype(dtype)
+    free = [axis for axis in range(w.ndim) if axis not in partner]
+    first = len(batch) + side * (x.ndim - len(partner))
+    in_result = {a: i for i, a in enumerate(batch)} | {a: first + i for i, a in enumerate(free)}
+    out = times_channel(product(x, base), channel, in_result)
+    return (product(x, w.dequantize()) if out is None else out).astype(dtype)
 
 
 class _Plan(NamedTuple):
@@ -120,7 +149,29 @@ def _filled(q: QArray, param: jax.Array, shared: Axes) -> jax.Array:
 
 def _zero(q: QArray, shared: Axes) -> jax.Array | None:
     """The zero point of q's codes once they are made signed."""
-    return None if q.zero_point is None else portable.signed(_filled(q, q.zero_point, shared))
+    if q.zero_point is None:
+        return None
+    return portable.signed(_filled(q, q.zero_point, shared), format_of(q._meta.scheme))
+
+
+def _scale(q: QArray, shared: Axes) -> jax.Array:
+    return _filled(q, q.scale.astype(jnp.float32), shared)
+
+
+def _as_matrix(w: QArray, plan: _Plan) -> tuple[jax.Array, Layout]:
+    """The codes with three axes. They stay packed if that axis ends up whole and innermost."""
+    stored, packed, format = layout.stored_codes(w), packed_axis(w), format_of(w._meta.scheme)
+    values, where = stored.codes, None
+    if packed is not None:
+        index, group = next(pair for pair in enumerate(plan.stored) if packed.axis in pair[1])
+        long = [axis for axis in group if w.shape[axis] != 1]
+        full = w.values.shape[packed.axis] * packing.per_byte(format) == packed.length
+        if index and long[-1] == packed.axis and (full or len(long) == 1):
+            where = Packed(index, math.prod(w.shape[axis] for axis in group))
+        else:
+            values = packing.unpack(values, packed._replace(axis=stored.axes[packed.axis]), format)
+    groups = [[stored.axes[axis] for axis in group] for group in plan.stored]
+    return _merged(values, groups), Layout(format, plan.transposed, where)
 
 
 def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
@@ -140,21 +191,20 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -
         array = jnp.broadcast_to(array, (*outer_shape, *array.shape[-2:]))
         return array.reshape(math.prod(outer_shape), *array.shape[-2:])
 
-    stored = layout.stored_codes(w)
-    values = _merged(stored.codes, [[stored.axes[axis] for axis in group] for group in plan.stored])
+    values, form = _as_matrix(w, plan)
     working = codes.working_dtype(dtype)
-    if isinstance(x, QArray) and not (_varies(x, x_summed) or _varies(w, w_summed)):
+    whole = isinstance(x, QArray) and format_of(x._meta.scheme).is_integer
+    if whole and form.format.is_integer and not (_varies(x, x_summed) or _varies(w, w_summed)):
         as_columns = lambda param: _merged(param, plan[:3])
         x_zero = jax.tree.map(as_rows, _zero(x, x_summed))
         w_zero = jax.tree.map(as_columns, _zero(w, w_summed))
-        x_codes = as_rows(portable.signed(x.values))
-        out = _integer_sums(x_codes, x_zero, values, w_zero, plan.transposed, working)
-        x_scale = as_rows(_filled(x, x.scale, x_summed))
-        out *= (x_scale * as_columns(_filled(w, w.scale, w_summed))).astype(working)
+        x_codes = as_rows(portable.signed(codes_of(x), format_of(x._meta.scheme)))
+        out = _integer_sums(x_codes, x_zero, values, w_zero, form, working)
+        out *= (as_rows(_scale(x, x_summed)) * as_columns(_scale(w, w_summed))).astype(working)
     else:
         floats = as_rows(x.dequantize() if isinstance(x, QArray) else x)
         floats = floats.astype(working) if working == jnp.float64 else floats
-        out = _float_sums(floats, w, values, plan, precision)
+        out = _float_sums(floats, w, values, plan, form, precision)
 
     # The axes are now (outer, rows, columns); dot_general's are (batch, left, right).
     have = [*plan.outer, *(~axis for axis in rows), *plan.columns]
@@ -171,19 +221,19 @@ def _larger(a: QArray, b: QArray) -> bool:
 
 
 def _float_sums(
-    x: jax.Array, w: QArray, values: jax.Array, plan: _Plan, precision: Any
+    x: jax.Array, w: QArray, values: jax.Array, plan: _Plan, form: Layout, precision: Any
 ) -> jax.Array:
     working = codes.working_dtype(x.dtype)
-    dot = functools.partial(code_dot, transposed=plan.transposed, precision=precision)
+    dot = functools.partial(code_dot, layout=form, precision=precision)
     if not _varies(w, plan.summed):
         arrange = lambda param: _merged(param, plan[:3]).astype(working)
         out = dot(x, values)
         if (zero := _zero(w, plan.summed)) is not None:
             out -= x.astype(working).sum(-1, keepdims=True) * arrange(zero)
-        return out * arrange(_filled(w, w.scale, plan.summed))
+        return out * arrange(_scale(w, plan.summed))
     if not _varies(w, plan.columns):
         arrange = lambda p: _merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
-        x = x.astype(working) * arrange(_filled(w, w.scale, plan.columns))
+        x = x.astype(working) * arrange(_scale(w, plan.columns))
         out = dot(x, values)
         if (zero := _zero(w, plan.columns)) is not None:
             out -= (x * arrange(zero)).sum(-1, keepdims=True)
@@ -201,29 +251,30 @@ def _float_sums(
         for p in (w.scale, w.zero_point)
         if p is not None
     ]
-    return dot(x, values, *scales, group_size=size if keep else None)
+    return dot(x, values, *scales, layout=form._replace(group_size=size if keep else None))
 
 
 def _integer_sums(
-    x: jax.Array, x_zero: Any, w: jax.Array, w_zero: Any, transposed: bool, dtype: Any
+    x: jax.Array, x_zero: Any, w: jax.Array, w_zero: Any, form: Layout, dtype: Any
 ) -> jax.Array:
     """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats."""
     largest_term = (128 if x_zero is None else 255) * (128 if w_zero is None else 255)
     longest, length = (2**31 - 1) // largest_term, x.shape[2]
     if length > longest:
-        axis = 2 if transposed else 1
+        w, form = packing.unpack(w, form.packed, form.format), form._replace(packed=None)
+        axis = 2 if form.transposed else 1
         cuts = list(range(longest, length, longest))
         pieces = zip(jnp.split(x, cuts, 2), jnp.split(w, cuts, axis), strict=True)
-        sums = [_integer_sums(a, x_zero, b, w_zero, transposed, dtype) for a, b in pieces]
+        sums = [_integer_sums(a, x_zero, b, w_zero, form, dtype) for a, b in pieces]
         return sum(sums[1:], sums[0])
     wide = lambda array: array.astype(jnp.int32)
     x_sums = wide(x).sum(-1, keepdims=True, dtype=jnp.int32)
     if x_zero is None:
-        out = code_dot(x, w, transposed=transposed)
+        out = code_dot(x, w, layout=form)
     else:
         # A row of ones gives the weight's column sums without a second pass over it.
         padded = jnp.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=1)
-        out = code_dot(padded, w, transposed=transposed)
+        out = code_dot(padded, w, layout=form)
         out = out[:, :-1] - wide(x_zero) * out[:, -1:]
         x_sums -= wide(x_zero) * length
     if w_zero is not None:

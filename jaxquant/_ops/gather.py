@@ -1,5 +1,6 @@
 """Gathering codes and their scales: table lookups, and picking layers or experts by index."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._array.qarray import QArray, rebuild
+from jaxquant._array.blocks import replaced
+from jaxquant._array.extras import CHANNEL
+from jaxquant._array.packing import Packed
+from jaxquant._array.qarray import QArray, codes_of, rebuild, storage
+from jaxquant._array.scheme import format_of
 from jaxquant._ops import layout
 
 Mode = lax.GatherScatterMode
@@ -34,14 +39,24 @@ def gather(
         return result
     # Out of bounds, a code of 1 times a scale of `fill` gives the fill value.
     inside = jnp.expand_dims((starts == indices).all(-1), numbers.offset_dims)
-    where = lambda x, other: None if x is None else jnp.where(inside, x, other)
+    where: Any = lambda x, other: None if x is None else jnp.where(inside, x, other)
+    scheme = result._meta.scheme
+    if not np.isnan(fill):  # A narrow scale might not hold it.
+        scheme = dataclasses.replace(scheme, scale_dtype="float32")
+    scale = result.scale.astype(scheme.scale_dtype)
+    scale = where(scale, np.array(fill).astype(scale.dtype))
+    one = format_of(scheme).encode(jnp.ones((), jnp.float32))
     return rebuild(
         result,
-        values=where(result.values, 1),
-        scale=where(result.scale, fill),
+        **storage(where(codes_of(result), one), scale, scheme),
+        scheme=scheme,
+        scale=scale,
         zero_point=where(result.zero_point, 0),
         tap=where(result._tap, 0),
-        extras={name: jnp.where(inside[..., None], x, 0) for name, x in result._extras.items()},
+        extras={
+            name: jnp.where(inside[..., None], x, int(name == CHANNEL))
+            for name, x in result._extras.items()
+        },
     )
 
 
@@ -65,4 +80,12 @@ def _in_bounds(
         window = [-(-size // run) for size, run in zip(sizes, runs, strict=True)]
         return take(jnp.broadcast_to(param, shape), at, window)
 
-    return layout.rearrange(q, lambda x: take(x, starts, sizes), follow)
+    def move_bytes(values: jax.Array, packed: Packed) -> Any:
+        if sizes[packed.axis] != packed.length:
+            return None
+        kept = [a for a in range(q.ndim) if a not in (*numbers.collapsed_slice_dims, *batched)]
+        window = replaced(sizes, packed.axis, values.shape[packed.axis])
+        axis = numbers.offset_dims[kept.index(packed.axis)]
+        return take(values, starts, window), packed._replace(axis=axis)
+
+    return layout.rearrange(q, lambda x: take(x, starts, sizes), follow, move_bytes)

@@ -13,20 +13,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._array import blocks, checks, taps
-from jaxquant._array.blocks import Shape
+from jaxquant._array import blocks, checks, packing, taps
+from jaxquant._array.blocks import Shape, replaced
+from jaxquant._array.extras import is_mark
+from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import (
     Meta,
     QArray,
     Transposed,
     arrays_of,
+    codes_of,
     group_size,
     has_adapter,
+    packed_axis,
     rebuild,
+    storage,
 )
-from jaxquant._array.scheme import Scheme
+from jaxquant._array.scheme import Scheme, format_of
 
 Move = Callable[[Any], Any]
+# The same operation on packed bytes, or None if it would have to cut or regroup them.
+MoveBytes = Callable[[jax.Array, Packed], tuple[jax.Array, Packed] | None]
 
 
 def moves_extras(op: Callable[..., QArray]) -> Callable[..., QArray]:
@@ -38,8 +45,10 @@ def moves_extras(op: Callable[..., QArray]) -> Callable[..., QArray]:
         if out is NotImplemented or not q._extras:
             return out
 
+        codes = q.values if q._meta.packing is None else jnp.zeros_like(q.values, shape=q.shape)
+
         def follow(extra: jax.Array) -> jax.Array | None:
-            moved = op(QArray(q.values, extra, None, Meta(Scheme(), q.dtype)), *args)
+            moved = op(QArray(codes, extra, None, Meta(Scheme(), q.dtype)), *args)
             if moved is NotImplemented:
                 return None
             return blocks.expand(moved.scale, moved.shape, group_size(moved))
@@ -53,35 +62,44 @@ def moves_extras(op: Callable[..., QArray]) -> Callable[..., QArray]:
 
 def each_leaf(q: QArray, fn: Move) -> QArray:
     """Applies an operation that keeps shapes to every array in `q`."""
-    return rebuild(rearrange(q, fn, fn), extras=jax.tree.map(fn, q._extras))
+    moved = rearrange(q, fn, fn, lambda values, packed: (fn(values), packed))
+    return rebuild(moved, extras=jax.tree.map(fn, q._extras))
 
 
-def rearrange(q: QArray, move: Move, follow: Move, group: int | None = None) -> QArray:
+def rearrange(
+    q: QArray,
+    move: Move,
+    follow: Move,
+    move_bytes: MoveBytes = lambda values, packed: None,
+    group: int | None = None,
+) -> QArray:
     """Applies `move` to what has q's shape, and `follow` to the scale and zero point.
 
     `group` is the new group size, if it changes.
     """
-    values = move(q.values)
-    tap = q._tap
+    packed = packed_axis(q)
+    values, packed = (packed and move_bytes(q.values, packed)) or (move(codes_of(q)), None)
+    shape, tap = packing.unpacked_shape(values.shape, packed), q._tap
     if tap is not None:
-        tap = taps.blank(values.shape, q.dtype) if taps.is_blank(tap) else move(tap)
+        tap = taps.blank(shape, q.dtype) if taps.is_blank(tap) else move(tap)
     scale, zero_point = jax.tree.map(follow, (q.scale, q.zero_point))
     scheme = q._meta.scheme
-    axis = blocks.grouped_axis(scale.shape, values.shape)
+    axis = blocks.grouped_axis(scale.shape, shape)
     if axis is not None:
         # A scheme with groups reduces no other axis.
-        shape = replaced(values.shape, axis, scale.shape[axis])
-        scale, zero_point = jax.tree.map(lambda p: jnp.broadcast_to(p, shape), (scale, zero_point))
+        full = replaced(shape, axis, scale.shape[axis])
+        scale, zero_point = jax.tree.map(lambda p: jnp.broadcast_to(p, full), (scale, zero_point))
         size = group or scheme.group_size
-        scheme = dataclasses.replace(scheme, reduce_axis=axis - values.ndim, group_size=size)
-    scheme = blocks.describe(scheme, scale.shape, values.shape)
+        scheme = dataclasses.replace(scheme, reduce_axis=axis - len(shape), group_size=size)
+    scheme = blocks.describe(scheme, scale.shape, shape)
+    stored = storage(values, scale, scheme, packed)
     return rebuild(
-        q, values=values, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme, roles=""
+        q, **stored, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme, roles=""
     )
 
 
-def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:index], item, *items[index + 1 :])
+def _per_byte(q: QArray) -> int:
+    return packing.per_byte(format_of(q._meta.scheme))
 
 
 def run_length(q: QArray, axis: int) -> int:
@@ -102,7 +120,7 @@ def astype(q: QArray, dtype: Any) -> QArray:
 @moves_extras
 def transpose(q: QArray, axes: Sequence[int]) -> QArray:
     move = lambda x: lax.transpose(x, axes)
-    result = rearrange(q, move, move)
+    result = rearrange(q, move, move, lambda v, p: (move(v), p._replace(axis=axes.index(p.axis))))
     if not taps.is_traced(result.values):
         return result
     stored = stored_codes(q)
@@ -146,7 +164,17 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     if len(groups) > 1 or q.scale.size < math.prod(after) == q.size:
         return NotImplemented
     follow = lambda p: jnp.broadcast_to(p, before).reshape(after)
-    return rearrange(q, move, follow, *groups)
+    return rearrange(q, move, follow, functools.partial(_reshape_bytes, q, shape), *groups)
+
+
+def _reshape_bytes(q: QArray, shape: Shape, values: jax.Array, packed: Packed) -> Any:
+    old, new = next(pair for pair in factors(q.shape, shape) if packed.axis in pair[0])
+    axis, size, count = new[-1], values.shape[packed.axis], _per_byte(q)
+    if len(old) > 1 or len(new) > 1:
+        if old[-1] != packed.axis or size * count != packed.length or shape[axis] % count:
+            return None
+        size = shape[axis] // count
+    return values.reshape(replaced(shape, axis, size)), Packed(axis, shape[axis])
 
 
 def factors(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -166,10 +194,17 @@ def factors(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 def broadcast_in_dim(q: QArray, shape: Shape, dimensions: Sequence[int]) -> QArray:
     sizes = dict(zip(dimensions, q.scale.shape, strict=True))
     kept = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+
+    def move_bytes(values: jax.Array, packed: Packed) -> tuple[jax.Array, Packed]:
+        axis = dimensions[packed.axis]
+        wide = replaced(shape, axis, values.shape[packed.axis])
+        return lax.broadcast_in_dim(values, wide, dimensions), packed._replace(axis=axis)
+
     return rearrange(
         q,
         lambda x: lax.broadcast_in_dim(x, shape, dimensions),
         lambda p: lax.broadcast_in_dim(p, kept, dimensions),
+        move_bytes,
     )
 
 
@@ -187,10 +222,21 @@ def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None)
             spans.append((first, last + 1, 1))
         else:
             return NotImplemented
+
+    def move_bytes(values: jax.Array, packed: Packed) -> Any:
+        axis, count = packed.axis, _per_byte(q)
+        start, limit = starts[axis], limits[axis]
+        ends = limit % count == 0 or limit == packed.length
+        if start % count or not ends or limit - start < 2 or (strides and strides[axis] != 1):
+            return None
+        corners = replaced(starts, axis, start // count), replaced(limits, axis, -(-limit // count))
+        return lax.slice(values, *corners, strides), Packed(axis, limit - start)
+
     return rearrange(
         q,
         lambda x: lax.slice(x, starts, limits, strides),
         lambda p: lax.slice(p, *([span[i] for span in spans] for i in range(3))),
+        move_bytes,
     )
 
 
@@ -207,7 +253,15 @@ def dynamic_slice(q: QArray, starts: Sequence[Any], sizes: Shape) -> QArray:
     cut = lambda x, at, shape: lax.dynamic_slice(x, at, shape, allow_negative_indices=False)
     dtype = jax.dtypes.canonicalize_dtype(int)
     firsts = [lax.convert_element_type(first, dtype) for first in firsts]
-    return rearrange(q, lambda x: cut(x, starts, sizes), lambda p: cut(p, firsts, counts))
+
+    def move_bytes(values: jax.Array, packed: Packed) -> Any:
+        if sizes[packed.axis] != packed.length:
+            return None
+        return cut(values, starts, replaced(sizes, packed.axis, values.shape[packed.axis])), packed
+
+    return rearrange(
+        q, lambda x: cut(x, starts, sizes), lambda p: cut(p, firsts, counts), move_bytes
+    )
 
 
 def _divided(index: Any, run: int) -> jax.Array:
@@ -219,7 +273,7 @@ def reverse(q: QArray, axes: Sequence[int]) -> QArray:
     if any(q.shape[axis] % run_length(q, axis) for axis in axes):
         return NotImplemented
     move = lambda x: lax.rev(x, axes)
-    return rearrange(q, move, move)
+    return rearrange(q, move, move, lambda v, p: None if p.axis in axes else (move(v), p))
 
 
 @moves_extras
@@ -229,7 +283,10 @@ def spread(q: QArray, axis: int) -> QArray:
         follow = lambda p: blocks.expand(p, q.shape, group_size(q))
     else:
         follow = lambda p: jnp.broadcast_to(p, replaced(p.shape, axis, q.shape[axis]))
-    return rearrange(q, lambda x: x, follow)
+    keep = lambda values, packed: None if packed.axis == axis else (values, packed)
+    q = rearrange(q, lambda x: x, follow, keep)
+    others = [a for a in range(q.ndim) if a != axis]
+    return rebuild(q, **storage(q.values, q.scale, q._meta.scheme, packed_axis(q), others))
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> QArray:
@@ -237,7 +294,7 @@ def concatenate(parts: Sequence[Any], axis: int) -> QArray:
         return NotImplemented
     if any(run_length(q, axis) > 1 and q.scale.size * q.shape[axis] >= q.size for q in parts):
         return NotImplemented
-    parts = [spread(q, axis) for q in parts]
+    parts = _with_common_extras([spread(q, axis) for q in parts], axis)
     arrays = list(map(arrays_of, parts))
     across = [jax.tree.map(lambda x: replaced(x.shape, axis, 0), tree) for tree in arrays]
     if any(
@@ -246,3 +303,13 @@ def concatenate(parts: Sequence[Any], axis: int) -> QArray:
     ):
         return NotImplemented
     return rebuild(parts[0], **jax.tree.map(lambda *xs: lax.concatenate(xs, axis), *arrays))
+
+
+def _with_common_extras(parts: list[QArray], axis: int) -> list[QArray]:
+    """Gives each part the marks that any has, as zeros, which mark nothing."""
+    marks = {name: x for q in parts for name, x in q._extras.items() if is_mark(name)}
+    blank = lambda q, x: jnp.zeros_like(x, shape=replaced(x.shape, axis, q.shape[axis]))
+    return [
+        rebuild(q, extras={name: blank(q, x) for name, x in marks.items()} | q._extras)
+        for q in parts
+    ]

@@ -11,7 +11,7 @@ from jaxquant._array.qarray import QArray, arrays_of, rebuild
 
 
 def leaf_spec(leaf: Any, q: QArray, spec: PartitionSpec) -> PartitionSpec:
-    """The spec of a leaf of `q` whose codes have `spec`. Shared and grouped axes stay whole."""
+    """The spec of a leaf of `q`, given q's. Shared, grouped and packed axes stay whole."""
     return PartitionSpec(
         *(name if leaf.shape[a] == q.shape[a] else None for a, name in enumerate(spec))
     )

@@ -1,35 +1,61 @@
 """`code_dot` in plain XLA operations: directly, and in the form that XLA runs well on a CPU."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._array import blocks, codes
+from jaxquant._array import blocks, codes, packing
+from jaxquant._array.formats import FORMATS, Format
+from jaxquant._array.packing import Packed
+from jaxquant._array.scales import widened
 
 _PANEL_ELEMENTS = 1 << 20
+# Takes the codes to use out of stored bytes.
+_Read = Callable[[jax.Array], jax.Array]
+
+
+class Layout(NamedTuple):
+    """How a batch of matrices is stored."""
+
+    format: Format
+    # Whether they are (n, k) and not (k, n).
+    transposed: bool
+    packed: Packed | None = None
+    group_size: int | None = None
+
+    def shape(self, values: Any) -> tuple[int, ...]:
+        return packing.unpacked_shape(values.shape, self.packed)
 
 
 def result_dtype(x_dtype: Any) -> Any:
     return jnp.int32 if x_dtype == jnp.int8 else codes.working_dtype(x_dtype)
 
 
-def signed(values: jax.Array) -> jax.Array:
-    """int8 codes as they are; uint8 codes less 128."""
-    if values.dtype == jnp.int8:
-        return values
-    return lax.bitcast_convert_type(values ^ jnp.uint8(128), jnp.int8)
+def signed(values: jax.Array, format: Format) -> jax.Array:
+    """Integer codes as int8, those of uint8 less 128."""
+    if format == FORMATS["uint8"]:
+        return lax.bitcast_convert_type(values.astype(jnp.uint8) ^ jnp.uint8(128), jnp.int8)
+    return values.astype(jnp.int8)
 
 
-def _matrix(values: jax.Array, scales: Any, group_size: int | None, dtype: Any) -> jax.Array:
+def _matrix(values: jax.Array, scales: Any, layout: Layout, dtype: Any) -> jax.Array:
+    """What the codes stand for. Unpacked ones may have any integer dtype."""
+    format = layout.format
+    values = packing.unpack(values, layout.packed, format)
     if not scales:
-        return signed(values).astype(dtype)
+        return (signed(values, format) if format.is_integer else format.decode(values)).astype(
+            dtype
+        )
     working = codes.working_dtype(dtype)
-    zero_point = scales[1] if len(scales) > 1 else None
-    scale = blocks.expand(scales[0], values.shape, group_size).astype(working)
-    return (codes.centred(values, zero_point, group_size, working) * scale).astype(dtype)
+    scale, *zero = (
+        blocks.expand(widened(p, working), values.shape, layout.group_size) for p in scales
+    )
+    levels = format.decode(values).astype(working)
+    return ((levels - zero[0] if zero else levels) * scale).astype(dtype)
 
 
 def _dot(a: jax.Array, b: jax.Array, b_axis: int, precision: Any) -> jax.Array:
@@ -40,59 +66,95 @@ def _dot(a: jax.Array, b: jax.Array, b_axis: int, precision: Any) -> jax.Array:
 
 
 def direct(
-    x: jax.Array,
-    values: jax.Array,
-    *scales: jax.Array,
-    transposed: bool,
-    group_size: int | None,
-    precision: Any,
+    x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
 ) -> jax.Array:
     """One dot, fed by a conversion that GPU and TPU compilers fuse into it."""
-    return _dot(x, _matrix(values, scales, group_size, x.dtype), 2 if transposed else 1, precision)
+    return _dot(x, _matrix(values, scales, layout, x.dtype), 1 + layout.transposed, precision)
 
 
-def on_cpu(x: jax.Array, values: jax.Array, *scales: jax.Array, **params: Any) -> jax.Array:
+def on_cpu(
+    x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
+) -> jax.Array:
+    packed, count = layout.packed, packing.per_byte(layout.format)
+    if packed is None or (scales and _run(scales[0], packed.axis, layout, values) % count):
+        return _product(x, values, scales, layout, precision, lambda panel: panel)
+    # Interleaving the codes of a byte is slow, so each place in the byte is a product of its own.
+    values = lax.slice_in_dim(values, 0, -(-packed.length // count), axis=packed.axis)
+    size = layout.group_size
+    if scales and blocks.grouped_axis(scales[0].shape, layout.shape(values)) == packed.axis:
+        size = size and size // count
+    unpacked = layout._replace(packed=None, group_size=size)
+
+    def product(x: jax.Array, place: int) -> jax.Array:
+        read = lambda panel: packing.field(panel, place, layout.format)
+        return _product(x, values, scales, unpacked, precision, read)
+
+    if packed.axis != 1 + layout.transposed:
+        out = jnp.stack([product(x, place) for place in range(count)], 3)
+        return lax.collapse(out, 2, 4)[..., : packed.length]
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -packed.length % count)))
+    parts = [product(lax.slice_in_dim(x, i, None, count, axis=2), i) for i in range(count)]
+    return sum(parts[1:], parts[0])
+
+
+def _run(scale: jax.Array, axis: int, layout: Layout, values: jax.Array) -> int:
+    """How many codes along an axis share a scale; 0 if all do."""
+    if scale.shape[axis] == 1:
+        return 0
+    return 1 if scale.shape[axis] == layout.shape(values)[axis] else layout.group_size or 1
+
+
+def _rows(array: jax.Array, start: Any, count: int) -> jax.Array:
+    """A slice along axis 1. XLA would widen the whole of an array of narrow floats first."""
+    if array.dtype.itemsize > 2 or not jnp.issubdtype(array.dtype, jnp.floating):
+        return lax.dynamic_slice_in_dim(array, start, count, 1)
+    # Tied to the loop's counter, the cast is not hoisted out of the loop as a copy.
+    array = lax.optimization_barrier((array, start))[0]
+    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+    return lax.bitcast_convert_type(_rows(bits, start, count), array.dtype)
+
+
+def _product(
+    x: jax.Array, values: jax.Array, scales: Any, layout: Layout, precision: Any, read: _Read
+) -> jax.Array:
     if x.dtype != jnp.int8:
-        return _by_panels(x.astype(result_dtype(x.dtype)), values, scales, **params)
+        return _by_panels(x.astype(result_dtype(x.dtype)), values, scales, layout, precision, read)
     # XLA has a fast int8 dot only for plain operands. JAX 0.10 misses it for a single row, and any
     # version misses it once a neighbouring transposition is folded in.
     rows = x.shape[1]
-    x = jnp.pad(x, ((0, 0), (0, 1), (0, 0))) if rows == 1 else x
-    return lax.optimization_barrier(direct(lax.optimization_barrier(x), values, **params))[:, :rows]
+    x = lax.optimization_barrier(jnp.pad(x, ((0, 0), (0, 1), (0, 0))) if rows == 1 else x)
+    out = direct(x, read(values), layout=layout, precision=precision)
+    return lax.optimization_barrier(out)[:, :rows]
 
 
 def _by_panels(
-    x: jax.Array,
-    values: jax.Array,
-    scales: tuple[jax.Array, ...],
-    *,
-    transposed: bool,
-    group_size: int | None,
-    precision: Any,
+    x: jax.Array, values: jax.Array, scales: Any, layout: Layout, precision: Any, read: _Read
 ) -> jax.Array:
     """Converts a few of the stored rows at a time, so that the floats stay in the cache.
 
     Converting the whole weight first is ten times slower than float32 at one row of x.
     """
-    (batch, rows, columns), m = values.shape, x.shape[1]
-    height = 256
+    (batch, rows, columns), m, transposed = layout.shape(values), x.shape[1], layout.transposed
+    height = max(256, min(_PANEL_ELEMENTS // columns, rows // 4)) if transposed else 256
     if not transposed and isinstance(m, int):
         # Each panel also passes over the whole result, so more rows of x call for taller panels.
         height = min(height, max(_PANEL_ELEMENTS // columns, 2 * m, 32))
-    run = 1
-    if scales and scales[0].shape[1] != rows:
-        run = rows if scales[0].shape[1] == 1 else group_size or 1
-        height = math.ceil(height / run) * run
+    tall = layout.packed is not None and layout.packed.axis == 1
+    per_byte = packing.per_byte(layout.format) if tall else 1
+    run = _run(scales[0], 1, layout, values) if scales else 0
+    unit = math.lcm(run or 1, per_byte)
+    height = math.ceil(height / unit) * unit
     # With the weight on the left, XLA does not transpose each panel.
     x_t = x.swapaxes(1, 2)
 
     def add_panel(out: jax.Array, start: Any, size: int) -> jax.Array:
-        cut = lambda a, start, size, axis=1: lax.dynamic_slice_in_dim(a, start, size, axis)
-        own_scales = [cut(p, start // run, -(-size // run)) for p in scales]
-        panel = _matrix(cut(values, start, size), own_scales, group_size, x.dtype)
+        cut = lambda array, run: _rows(array, start // run, -(-size // run))
+        own = layout._replace(packed=Packed(1, size)) if tall else layout
+        own_scales = [cut(param, run) if run else param for param in scales]
+        panel = _matrix(read(cut(values, per_byte)), own_scales, own, x.dtype)
         if transposed:
             return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, 1, precision), start, 1)
-        return out + _dot(cut(x, start, size, 2), panel, 1, precision)
+        return out + _dot(lax.dynamic_slice_in_dim(x, start, size, 2), panel, 1, precision)
 
     out = lax.full_like(x, 0, shape=(batch, rows, m) if transposed else (batch, m, columns))
     whole, rest = divmod(rows, height)

@@ -8,7 +8,7 @@ from jax import lax
 from oracles import assert_close, decoded, uneven
 
 import jaxquant as jq
-from jaxquant._model import static_ranges
+from jaxquant._model import progress
 
 W, STACK = uneven(16, 16) / 4, uneven(3, 16, 16) / 2
 DATA = [(uneven(rows, 16, seed=seed),) for seed, rows in enumerate([300, 300, 70])]
@@ -92,7 +92,7 @@ def test_batches_are_not_kept_and_long_runs_show_progress(monkeypatch, capsys):
             assert all(ref() is None for ref in seen[:-2])
             yield (x,)
 
-    monkeypatch.setattr(static_ranges, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     static(layer, W, batches())
     static(layer, W)
     assert len(seen) == 8 and "[####################] 3/3" in capsys.readouterr().err
