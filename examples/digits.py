@@ -48,22 +48,24 @@ class NnxCnn(nnx.Module):
         return self.head(x.reshape(len(x), -1))
 
 
+@nnx.jit
+def nnx_step(model: NnxCnn, opt: nnx.Optimizer, x: jax.Array, y: jax.Array) -> None:
+    opt.update(model, nnx.grad(lambda model: loss(model(x), y))(model))
+
+
+def train_nnx(model: NnxCnn, steps: int) -> NnxCnn:
+    model.train()
+    opt = nnx.Optimizer(model, optimizer(steps), wrt=nnx.Param)
+    for x, y in batches(steps):
+        nnx_step(model, opt, x, y)
+    model.eval()
+    return model
+
+
 def with_nnx() -> dict[str, jax.Array]:
-    @nnx.jit
-    def step(model: NnxCnn, opt: nnx.Optimizer, x: jax.Array, y: jax.Array) -> None:
-        opt.update(model, nnx.grad(lambda model: loss(model(x), y))(model))
-
-    def train(model: NnxCnn, steps: int) -> NnxCnn:
-        model.train()
-        opt = nnx.Optimizer(model, optimizer(steps), wrt=nnx.Param)
-        for x, y in batches(steps):
-            step(model, opt, x, y)
-        model.eval()
-        return model
-
-    model, x = train(NnxCnn(nnx.Rngs(0)), STEPS), TRAIN_X[:64]
+    model, x = train_nnx(NnxCnn(nnx.Rngs(0)), STEPS), TRAIN_X[:64]
     quantized = jq.nnx.quantize(model, x, recipe=RECIPE, data=[(x,) for x, _ in batches(8)])
-    trained = train(jq.nnx.qat(model, x, recipe=RECIPE), QAT_STEPS)
+    trained = train_nnx(jq.nnx.qat(model, x, recipe=RECIPE), QAT_STEPS)
     return {
         "float": model(TEST_X),
         "post-training": quantized(TEST_X),

@@ -33,7 +33,9 @@ def read_text(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=read_text, metavar="FILE", help="prose to score")
-    parser.add_argument("--recipe", choices=("w8", "w8a8"), default="w8")
+    parser.add_argument(
+        "--recipe", choices=("w8", "w8a8", "w4", "w4a8", "nf4", "fp8"), default="w8"
+    )
     args = parser.parse_args()
 
     print("Loading GPT-2 (a 550 MB download, the first time) ...", file=sys.stderr)

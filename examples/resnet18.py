@@ -37,22 +37,32 @@ def forward(params: Params, x: jax.Array) -> jax.Array:
     return x.mean((1, 2)) @ params["fc"]["weight"].T + params["fc"]["bias"][None]
 
 
-def crops() -> np.ndarray:
+def crops(tops: Any = (0, 100, 200), lefts: Any = (0, 138, 276, 414)) -> np.ndarray:
     """24 normalized crops of the two photographs that ship with scikit-learn."""
-    corners = [(top, left) for top in (0, 100, 200) for left in (0, 138, 276, 414)]
+    corners = [(top, left) for top in tops for left in lefts]
     photos = load_sample_images().images
     pixels = np.stack([p[t : t + 224, left : left + 224] for p in photos for t, left in corners])
     return ((pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)
 
 
+def calibration_crops() -> np.ndarray:
+    """12 other crops of the same photographs, mirrored."""
+    return crops((50, 150), (69, 207, 345))[:, :, ::-1]
+
+
+def agreement(expected: jax.Array, logits: jax.Array) -> tuple[float, int]:
+    """The logits' signal-to-noise ratio in dB, and how many labels agree."""
+    snr = 10 * np.log10(np.var(expected) / np.mean((logits - expected) ** 2))
+    return float(snr), int((logits.argmax(1) == expected.argmax(1)).sum())
+
+
 def compare(params: Params, x: np.ndarray, recipe: str) -> tuple[float, float, int]:
-    """The size over float's, the logits' signal-to-noise ratio in dB, and how many labels agree."""
+    """The size over float's, and the agreement."""
     qparams = jq.quantize_params(forward, params, x, recipe=recipe)
     run = jax.jit(jq.lift(forward, strict=True))
     expected, logits = (np.asarray(run(weights, x)) for weights in (params, qparams))
     size = lambda tree: sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-    snr = 10 * np.log10(expected.var() / np.mean((logits - expected) ** 2))
-    return size(qparams) / size(params), snr, (logits.argmax(1) == expected.argmax(1)).sum()
+    return size(qparams) / size(params), *agreement(expected, logits)
 
 
 def main() -> None:

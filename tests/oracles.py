@@ -1,10 +1,13 @@
 """Expected values from NumPy, and the inputs that tests share."""
 
 import math
+from statistics import NormalDist
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import onnxruntime
 from hypothesis import strategies as st
 
 import jaxquant as jq
@@ -12,6 +15,19 @@ import jaxquant as jq
 PER_COLUMN = jq.Scheme(reduce_axis=0)
 PER_ROW = jq.Scheme(reduce_axis=-1)
 FORMATS = [("int8", True), ("int8", False), ("uint8", False)]
+SMALL_INTEGERS = [
+    ("int4", True),
+    ("int4", False),
+    ("uint4", False),
+    ("int2", True),
+    ("int2", False),
+]
+SMALL_FLOATS = ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
+ALL_FORMATS = [*FORMATS, *SMALL_INTEGERS, *((name, True) for name in [*SMALL_FLOATS, "nf4"])]
+SCALE_DTYPES = ["float32", "float16", "bfloat16", "float8_e8m0fnu"]
+# NF4 from its definition: evenly spaced quantiles on each side of zero, scaled to reach 1.
+_QUANTILES = np.r_[np.linspace(1 - 0.9677083, 0.5, 8), np.linspace(0.5, 0.9677083, 9)[1:]]
+NF4 = np.array([NormalDist().inv_cdf(p) / NormalDist().inv_cdf(0.9677083) for p in _QUANTILES])
 
 
 def uneven(*shape, seed=0, dtype=jnp.float32):
@@ -36,7 +52,9 @@ def decoded(q):
     if not isinstance(q, jq.QArray):
         return np.asarray(q, np.float64)
     zero = 0 if q.zero_point is None else per_element(q.zero_point, q)
-    return (np.asarray(q.int_repr(), np.float64) - zero) * per_element(q.scale, q)
+    codes = np.asarray(q.int_repr())
+    levels = NF4[codes] if q.scheme.dtype == "nf4" else codes.astype(np.float64)
+    return (levels - zero) * per_element(q.scale, q).astype(np.float64)
 
 
 def assert_close(actual, expected, tolerance=2e-5):
@@ -51,23 +69,42 @@ def assert_close(actual, expected, tolerance=2e-5):
     jax.tree.map(check, jq.dequantize(actual), jq.dequantize(expected))
 
 
+def run_onnx(operator, feed, **attributes):
+    """The result of one operator in ONNX Runtime, as float32."""
+    result = onnx.TensorProto.FLOAT
+    tensors = [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in feed.items()]
+    nodes = [
+        onnx.helper.make_node(operator, list(feed), ["y"], **attributes),
+        onnx.helper.make_node("Cast", ["y"], ["out"], to=result),
+    ]
+    out = onnx.helper.make_tensor_value_info("out", result, None)
+    graph = onnx.helper.make_graph(nodes, "one", [], [out], tensors)
+    versions = [onnx.helper.make_opsetid("", 25), onnx.helper.make_opsetid("com.microsoft", 1)]
+    model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=13)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {})[0]
+
+
 def largest_temporary(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 @st.composite
-def schemes(draw, ndim):
-    dtype, symmetric = draw(st.sampled_from(FORMATS))
+def schemes(draw, ndim, formats=ALL_FORMATS, scale_dtypes=SCALE_DTYPES):
+    dtype, symmetric = draw(st.sampled_from(formats))
     if ndim and draw(st.booleans()):
         axes = {"reduce_axis": draw(st.integers(-ndim, ndim - 1))}
         axes["group_size"] = draw(st.sampled_from([None, 2, 3, 4]))
     else:
         chosen = tuple(axis for axis in range(ndim) if draw(st.booleans()))
         axes = {"reduce_axis": chosen or None}
-    return jq.Scheme(dtype, symmetric=symmetric, **axes)
+    return jq.Scheme(
+        dtype, symmetric=symmetric, scale_dtype=draw(st.sampled_from(scale_dtypes)), **axes
+    )
 
 
 @st.composite
 def qarrays(draw, min_dims=1):
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8]), min_size=min_dims, max_size=3))
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8, 9]), min_size=min_dims, max_size=3))
     return jq.quantize(uneven(*shape, seed=math.prod(shape)), draw(schemes(len(shape))))

@@ -68,11 +68,14 @@ class Minifloat(Format):
         # On a CPU this is several times faster than XLA's own conversion.
         if codes.dtype.itemsize == 1:
             codes = lax.bitcast_convert_type(codes, jnp.uint8)
-        pattern, sign = codes.astype(jnp.uint16), 1 << self.bits - 1
-        half = (pattern & sign - 1) << self._shift | (pattern & sign) << 16 - self.bits
+        pattern, sign = codes.astype(jnp.uint32), 1 << self.bits - 1
+        half = ((pattern & sign - 1) << self._shift).astype(jnp.uint16)
+        size = lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * self._bias
         if self.float_dtype == jnp.float8_e4m3fn:
-            half = jnp.where(pattern & 127 == 127, 0x7E00, half)  # Its one NaN.
-        return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * self._bias
+            size = jnp.where(size > self.high, jnp.nan, size)
+        # The sign goes on last, so that XLA cannot move the bias onto a scale and overflow it.
+        bits = lax.bitcast_convert_type(size, jnp.uint32) | (pattern & sign) << 32 - self.bits
+        return lax.bitcast_convert_type(bits, jnp.float32)
 
     def shown(self, codes: jax.Array) -> jax.Array:
         return codes if self.bits == 8 else self.decode(codes).astype(self.float_dtype)

@@ -5,7 +5,6 @@ and no inverse. With H = (I + U) D (I + U)ᵀ and U strictly upper triangular, r
 adding the sum of U[j, i] times the error of each earlier row j.
 """
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jaxquant._array import codes
 from jaxquant._array.scheme import Scheme, code_range, format_of
 
 _BLOCK = 64
+_FLOOR = 0.3
 _HIGHEST = lax.Precision.HIGHEST
 
 
@@ -31,13 +31,10 @@ def feedback(gram: jax.Array, rows: jax.Array) -> Feedback:
     energy, k = jnp.diagonal(gram), len(gram)
     order = jnp.argsort(-energy)
     # The fewer the rows, the more of each correlation is chance, which new inputs will not repeat.
-    shrinkage = jnp.clip(
-        float(os.environ.get("SH", 0.1)) * k / rows, float(os.environ.get("MN", 0.01)), 1
-    )
-    # The floor keeps a channel that was almost silent from being given huge corrections.
-    floor = float(os.environ.get("FL", 0.01)) * jnp.nanmedian(
-        jnp.where(energy > 0, energy, jnp.nan)
-    )
+    shrinkage = jnp.clip(0.4 * k / rows, 0.01, 1)
+    # The floor keeps a quiet channel from being given large corrections, which other data would
+    # expose. It goes by the median, since a few channels can be hundreds of times the rest.
+    floor = _FLOOR * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
     damped = energy * (1 + shrinkage) + jnp.nan_to_num(floor, nan=1)
     # Factored as correlations, which suits float32; and backwards, which gives an upper factor.
     back = order[::-1]

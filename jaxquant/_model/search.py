@@ -99,6 +99,11 @@ def search_recipe(
     if max_error is None:
         return _as_recipe(path[-1])
 
+    if judge.metric == "custom" and judge.on_sample(weights(path[0])).error < perfect:
+        raise ValueError(
+            "The metric falls as the model gets worse, but max_error needs one for which lower is "
+            "better. For a similarity, return 1 - similarity."
+        )
     # The estimates give the order of the recipes, and measurements say how far along to go.
     error = functools.cache(lambda i: judge.on_all(weights(path[i]), "Trying a recipe").error)
     if not error(len(path) - 1) <= max_error:
@@ -129,7 +134,9 @@ def _menus(floats: Mapping[str, Any], found: Survey) -> dict[tuple[str, ...], li
         choices = [choose(rule, name, x, uses[name], found, False) for rule in _RULES]
         if choices[0] is None:  # The presets keep it float.
             continue
-        menu: dict[Choice | None, _Option] = {None: _Option(len(names) * x.nbytes, 0, Rule("*", None), None)}
+        menu: dict[Choice | None, _Option] = {
+            None: _Option(len(names) * x.nbytes, 0, Rule("*", None), None)
+        }
         for rule, choice in zip(_RULES, choices, strict=True):
             assert choice is not None
             q = convert({name: jax.ShapeDtypeStruct(x.shape, x.dtype)}, {name: choice}, {})[name]

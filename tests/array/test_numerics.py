@@ -1,12 +1,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import FORMATS, PER_ROW, decoded, per_element, schemes, uneven
+from oracles import (
+    FORMATS,
+    PER_ROW,
+    SMALL_INTEGERS,
+    decoded,
+    per_element,
+    run_onnx,
+    schemes,
+    uneven,
+)
 
 import jaxquant as jq
 
@@ -70,17 +77,7 @@ def test_given_parameters_equal_onnx(quantize, dtype, group_size):
     zero = rng.integers(0, 256, shape).astype(dtype)
     options = {"axis": 0, "block_size": group_size} if group_size else {"axis": 1}
     feed = {"x": x, "s": scale.squeeze(), "z": zero.squeeze()}
-    kind = lambda name, a: onnx.helper.make_tensor_value_info(
-        name, onnx.helper.np_dtype_to_tensor_dtype(a.dtype), None
-    )
-    node = onnx.helper.make_node("QuantizeLinear", list(feed), ["y"], **options)
-    graph = onnx.helper.make_graph(
-        [node], "q", list(map(kind, feed, feed.values())), [kind("y", zero)]
-    )
-    model = onnx.helper.make_model(
-        graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10
-    )
-    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    expected = run_onnx("QuantizeLinear", feed, **options)
     scheme = jq.Scheme(dtype, symmetric=False, reduce_axis=0, group_size=group_size)
     np.testing.assert_array_equal(
         quantize(x, scheme, scale=scale, zero_point=zero).values, expected
@@ -91,10 +88,12 @@ def test_given_parameters_equal_onnx(quantize, dtype, group_size):
 def test_round_trip_is_within_half_a_step_and_equals_fake_quantize(data):
     shape = data.draw(st.lists(st.integers(1, 7), max_size=3))
     x = uneven(*shape) * data.draw(st.sampled_from([1e-30, 1.0, 1e30]))
-    scheme = data.draw(schemes(x.ndim))
+    scheme = data.draw(
+        schemes(x.ndim, FORMATS + SMALL_INTEGERS, ["float32", "bfloat16", "float8_e8m0fnu"])
+    )
     q = jq.quantize(x, scheme)
     assert q.scheme == scheme
-    assert (np.abs(decoded(q) - decoded(x)) <= 0.5001 * per_element(q.scale, q)).all()
+    assert (np.abs(decoded(q) - decoded(x)) <= 0.5001 * per_element(decoded(q.scale), q)).all()
     np.testing.assert_array_equal(q.dequantize(), decoded(q).astype(np.float32))
     np.testing.assert_array_equal(jq.fake_quantize(x, scheme), q.dequantize())
 

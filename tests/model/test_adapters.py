@@ -40,10 +40,12 @@ def perturbed(tree):
     return jq.apply_updates(tree, jax.tree.map(lambda p: uneven(*p.shape) / 4, jq.trainable(tree)))
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_values_and_gradients_equal_those_of_the_summed_weight(name):
+@pytest.mark.parametrize(
+    ("name", "recipe"), [*((name, "w8") for name in LAYERS), ("scan", "w4"), ("conv", "w4")]
+)
+def test_values_and_gradients_equal_those_of_the_summed_weight(name, recipe):
     shape, fn = LAYERS[name]
-    base = jq.quantize_params(fn, uneven(*shape), X)
+    base = jq.quantize_params(fn, uneven(*shape), X, recipe=recipe)
     adapted = jq.add_adapters(base, rank=2, key=KEY)
     assert_close(jq.lift(fn)(adapted, X), jq.lift(fn)(base, X))
     adapted = perturbed(adapted)
@@ -53,7 +55,7 @@ def test_values_and_gradients_equal_those_of_the_summed_weight(name):
     assert_close(jax.jit(jq.value_and_grad(jq.lift(loss)))(adapted), expected, 1e-4)
     merged = jq.merge_adapters(adapted)
     assert jax.tree.structure(merged) == jax.tree.structure(base)
-    assert (abs(merged - summed(jq.trainable(adapted))) <= 0.501 * merged.scale).all()
+    assert (abs(merged - summed(jq.trainable(adapted))) <= 0.501 * merged.scale.astype(float)).all()
 
 
 def model(p, x):

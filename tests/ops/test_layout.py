@@ -12,6 +12,7 @@ from oracles import PER_COLUMN, PER_ROW, decoded, qarrays, uneven
 import jaxquant as jq
 
 GROUPED = jq.Scheme(symmetric=False, reduce_axis=0, group_size=4)
+PACKED = jq.Scheme("nf4", reduce_axis=0, group_size=4, scale_dtype="float8_e8m0fnu")
 
 
 def check(fn, q):
@@ -19,8 +20,12 @@ def check(fn, q):
     out = fn(q)
     np.testing.assert_array_equal(out, fn(q.dequantize()))
     if isinstance(out, jq.QArray):
-        np.testing.assert_array_equal(out.values, fn(q.values))
-        np.testing.assert_array_equal(decoded(out).astype(out.dtype), out)
+        np.testing.assert_array_equal(
+            *(np.asarray(x, np.float32) for x in (out.int_repr(), fn(q.int_repr())))
+        )
+        # The oracle computes NF4's levels, which can differ from the table's in the last digit.
+        rtol = 1e-5 * (out.scheme.dtype == "nf4")
+        np.testing.assert_allclose(decoded(out).astype(out.dtype), out, rtol)
     return out
 
 
@@ -55,7 +60,7 @@ def test_any_transposition_stays_quantized(q, data):
     assert isinstance(check(lambda x: x.transpose(axes), q), jq.QArray)
 
 
-@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED], ids=str)
+@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED, PACKED], ids=str)
 @pytest.mark.parametrize(
     "fn",
     [
@@ -101,7 +106,7 @@ def test_it_dequantizes_where_the_scales_cannot_follow(scheme, fn):
     assert isinstance(check(fn, jq.quantize(uneven(8, 6), scheme)), jax.Array)
 
 
-@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED], ids=str)
+@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED, PACKED], ids=str)
 @pytest.mark.parametrize("options", [{}, {"mode": "clip"}, {"mode": "wrap"}, {"fill_value": -2.5}])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_lookups_treat_bad_indices_as_floats_do(scheme, options, axis):
@@ -112,7 +117,7 @@ def test_lookups_treat_bad_indices_as_floats_do(scheme, options, axis):
     np.testing.assert_array_equal(out, fn(q.dequantize()))
 
 
-@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED], ids=str)
+@pytest.mark.parametrize("scheme", [jq.Scheme(), PER_COLUMN, PER_ROW, GROUPED, PACKED], ids=str)
 def test_a_batched_lookup(scheme):
     q, ids = jq.quantize(uneven(10, 6), scheme), jnp.array([[1, 9, 3, 4, 0, 7]], jnp.uint8)
     fn = lambda table: jnp.take_along_axis(table, ids, 0)

@@ -12,6 +12,7 @@ import pytest
 from oracles import PER_ROW, assert_close, uneven
 
 import jaxquant as jq
+from jaxquant._array.formats import FORMATS
 from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.quantize_rows import quantize_rows_p
@@ -41,11 +42,12 @@ def operands(shape, dtype, transposed):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_odd_shapes_agree_with_numpy_and_with_xla(kernel, shape, dtype, transposed):
     x, w, expected = operands(shape, dtype, transposed)
-    sums = code_dot(x, w, transposed=transposed)
+    layout = portable.Layout(FORMATS[dtype], transposed)
+    sums = code_dot(x, w, layout=layout)
     np.testing.assert_array_equal(sums, expected)
-    plain = portable.direct(x, w, transposed=transposed, group_size=None, precision=None)
+    plain = portable.direct(x, w, layout=layout, precision=None)
     np.testing.assert_array_equal(sums, plain)
-    assert_close(code_dot(x / np.float32(8), w, transposed=transposed), expected / 8)
+    assert_close(code_dot(x / np.float32(8), w, layout=layout), expected / 8)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -77,8 +79,9 @@ def test_an_install_with_a_compiler_has_every_kernel_that_the_cpu_can_run():
 
 def test_calls_from_several_threads(kernel):
     x, w, expected = operands((1, 3, 1001, 777), "int8", False)
+    layout = portable.Layout(FORMATS["int8"], False)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        for sums in pool.map(lambda _: np.asarray(code_dot(x, w, transposed=False)), range(64)):
+        for sums in pool.map(lambda _: np.asarray(code_dot(x, w, layout=layout)), range(64)):
             np.testing.assert_array_equal(sums, expected)
 
 
