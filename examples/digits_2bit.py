@@ -5,13 +5,12 @@ from flax import nnx
 import digits
 import jaxquant as jq
 
-# Each weight is -1, 0 or 1 times its filter's scale.
-TERNARY = jq.Scheme("int2", reduce_axis="contracting", calibration=jq.MSE())
+TWO_BITS = jq.Scheme("int2", symmetric=False, reduce_axis="contracting")
 
 
 def accuracies() -> dict[str, float]:
     model, x = digits.train_nnx(digits.NnxCnn(nnx.Rngs(0)), digits.STEPS), digits.TRAIN_X[:64]
-    rule, data = jq.Rule("*", weight=TERNARY, method="auto"), [(x,) for x, _ in digits.batches(8)]
+    rule, data = jq.Rule("*", weight=TWO_BITS, method="auto"), [(x,) for x, _ in digits.batches(8)]
     trained = digits.train_nnx(jq.nnx.qat(model, x, recipe=rule), digits.STEPS)
     models = {
         "float": model,

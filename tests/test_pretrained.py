@@ -35,12 +35,12 @@ def test_the_float_model_is_gpt2_and_its_cache_is_right(model):
     assert_close(forward(params, tokens[-1:], cache, 127)[0], logits[-1:])
 
 
-@pytest.mark.parametrize(("recipe", "limit"), [("w8", 0.006), ("w8a8", 0.015)])
+@pytest.mark.parametrize(("recipe", "limit"), [("w8", 0.006), ("w8a8", 0.015), ("w4", 0.07)])
 def test_gpt2_is_small_and_close_to_float(model, recipe, limit):
     params, tokens = model
     qparams = jq.quantize_params(gpt2_model.forward, params, jnp.array(tokens), recipe=recipe)
     size = lambda tree: sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-    assert size(qparams) <= 0.27 * size(params)
+    assert size(qparams) <= (0.2 if recipe == "w4" else 0.27) * size(params)
     run = jax.jit(jq.lift(gpt2_model.forward, strict=True))
     kl = gpt2_model.mean_kl(lambda t: run(params, t)[0], lambda t: run(qparams, t)[0], tokens)
     assert 0 < kl <= limit

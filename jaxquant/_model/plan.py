@@ -98,7 +98,10 @@ def choose(
         head = _is_output_head(main, uses, found)
         # A head's input has a few channels hundreds of times larger than the rest, and one scale
         # for each row of it would round the rest away.
-        weight, activation = _safe(weight, main, head, leaf.shape), None if head else activation
+        activation = None if head else activation
+        weight = _safe(
+            PRESETS["w8"][0] if _is_small_filter(main, found) else weight, main, head, leaf.shape
+        )
         if math.prod(scale_shape(weight, leaf.shape)) >= leaf.size:
             return None  # A scale for each element would only add bytes.
     else:
@@ -145,6 +148,20 @@ def _bits(scheme: Scheme, shape: tuple[int, ...]) -> int:
     return format_of(scheme).bits * math.prod(shape) + per_scale * math.prod(
         scale_shape(scheme, shape)
     )
+
+
+def _is_small_filter(usage: Usage, found: Survey) -> bool:
+    """Whether a convolution's filter and all that are no larger hold under 5% of the weights.
+
+    These are a network's first layers, which cause most of its error at 4 bits.
+    """
+    if usage.kind != "conv":
+        return False
+    sizes = {other.leaf: math.prod(found.shapes[other.leaf]) for other in found.usages}
+    filters = [
+        sizes[leaf] for leaf in {other.leaf for other in found.usages if other.kind == "conv"}
+    ]
+    return sum(size for size in filters if size <= sizes[usage.leaf]) < sum(sizes.values()) / 20
 
 
 def _is_expert_bias(usage: Usage, found: Survey) -> bool:

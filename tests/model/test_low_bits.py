@@ -87,8 +87,7 @@ def test_presets_keep_tables_and_tiny_filters_at_int8(preset, dtype):
         return x[0].T @ p["tied"].T
 
     q = jq.quantize_params(fn, params, IDS, recipe=preset)
-    assert [q[name].scheme.dtype for name in ("tied", "table", "w")] == ["int8", "int8", dtype]
-    assert q["filter"].nbytes <= jq.quantize_params(fn, params, IDS)["filter"].nbytes
+    assert [q[name].scheme.dtype for name in shapes] == ["int8", "int8", dtype, "int8"]
     assert_close(jax.jit(jq.lift(fn, strict=True))(q, IDS), fn(params, IDS), 0.12)
 
 
