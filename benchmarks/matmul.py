@@ -1,46 +1,124 @@
-"""One quantized layer beside jitted float32, with the weights out of cache."""
+"""One quantized layer beside jitted float32, Qwix and ONNX Runtime, with weights out of cache."""
 
 import argparse
-import contextlib
-import functools
+import concurrent.futures
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from matplotlib import pyplot
 
 import jaxquant as jq
-from measuring import LAYERS, call_next, copies, machine, median_seconds, portable_path
+import peers
+from measuring import LAYERS, THREADS, WORKING_SET, machine, median_seconds
+
+# A square, GPT-2's four layers and its head, and a multiple of nothing.
+SHAPES = ["4096x4096", "768x2304", "768x768", "768x3072", "3072x768", "768x50257", "1009x1013"]
+PRESETS = ("w8", "w8a8", "w4", "w4a8", "nf4")
+# What each preset has to beat.
+RIVALS = {"w8": "float32", "w8a8": "ORT w8a8", "w4": "ORT w4", "w4a8": "ORT w4a8", "nf4": "float32"}
+
+
+def memory_reader() -> Callable[[], Any]:
+    """Reads WORKING_SET bytes on all threads with libc's memchr, which does little else."""
+    parts, pool = (
+        np.ones((THREADS, WORKING_SET // THREADS), np.uint8),
+        concurrent.futures.ThreadPoolExecutor(THREADS),
+    )
+    memchr = ctypes.CDLL(None).memchr
+    memchr.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    return lambda: list(pool.map(lambda part: memchr(part.ctypes.data, 0, part.size), parts))
+
+
+def contenders(
+    w: jax.Array, summed: int, layer: Any, with_qwix: bool
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """Each variant's runner, and the bytes that our presets store."""
+    own = w.T if summed else w
+    runners, nbytes = {"float32": peers.jitted(layer, own)}, {}
+    for preset in PRESETS:
+        q = jq.quantize_params(layer, own, jnp.ones((1, len(w))), recipe=preset)
+        runners[preset], nbytes[preset] = peers.jitted(jq.lift(layer), q), q.nbytes
+    runners["ORT w8a8"] = peers.with_dynamic_quantize_matmul(w)
+    runners["ORT w4"] = peers.with_matmul_nbits(w, False)
+    runners["ORT w4a8"] = peers.with_matmul_nbits(w, True)
+    if with_qwix:
+        runners["Qwix w8"] = peers.with_qwix(own, summed, False)
+        runners["Qwix w8a8"] = peers.with_qwix(own, summed, True)
+    return runners, nbytes
+
+
+def measure(
+    shape: tuple[int, ...], label: str, args: Any, read: Any
+) -> dict[int, dict[str, float]]:
+    rng, summed = np.random.default_rng(0), list(LAYERS).index(label)
+    w = jnp.asarray(rng.standard_normal(shape, np.float32))
+    runners, nbytes = contenders(w, summed, LAYERS[label], not args.no_qwix)
+    print(
+        f"\n{shape[0]} x {shape[1]}, stored {label}: milliseconds\nrows"
+        + "".join(f"{name:>10}" for name in runners)
+    )
+    table, notes = {}, []
+    for rows in args.rows:
+        x = rng.standard_normal((rows, shape[0]), np.float32)
+        runs, expected = {name: runner(x) for name, runner in runners.items()}, x @ np.asarray(w)
+        for name, run in runs.items():
+            if not np.linalg.norm(run() - expected) < 0.15 * np.linalg.norm(expected):
+                raise SystemExit(f"{name} gives a wrong product.")
+        seconds = median_seconds(runs | ({"read": read} if rows == 1 else {}), args.rounds, 0.02)
+        table[rows] = {name: seconds[name] for name in runs}
+        print(f"{rows:4}" + "".join(f"{1e3 * s:10.3f}" for s in table[rows].values()), flush=True)
+        ratios = [f"{name} {seconds[name] / seconds[rival]:.2f}" for name, rival in RIVALS.items()]
+        notes.append(f"  time over its rival's at {rows:3} rows: {', '.join(ratios)}")
+        if rows == 1:
+            speed = WORKING_SET / seconds["read"]
+            shares = [f"{name} {n / seconds[name] / speed:.0%}" for name, n in nbytes.items()]
+            notes.append(f"  share of {speed / 1e9:.1f} GB/s at one row: {', '.join(shares)}")
+    print("\n".join(notes))
+    return table
+
+
+def draw(tables: dict[tuple[str, str], Any], path: str) -> None:
+    shapes = list(dict.fromkeys(shape for shape, _ in tables))
+    size = (12, 1.4 + 2.6 * len(shapes))
+    figure, grid = pyplot.subplots(
+        len(shapes), 2, figsize=size, squeeze=False, sharey="row", layout="constrained"
+    )
+    for (shape, label), table in tables.items():
+        axes = grid[shapes.index(shape), list(LAYERS).index(label)]
+        for name in list(next(iter(table.values())))[1:]:
+            *maker, preset = name.split()
+            style = {"ORT": "s--", "Qwix": "^:"}[maker[0]] if maker else "o-"
+            speeds = [row["float32"] / row[name] for row in table.values()]
+            axes.loglog(list(table), speeds, style, color=f"C{PRESETS.index(preset)}", label=name)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=f"{shape}, stored {label}", xlabel="rows", ylabel="speed over float32")
+        axes.minorticks_off()
+        axes.set_xticks(list(table), list(map(str, table)))
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}x")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=10)
+    figure.suptitle(machine(), fontsize="medium")
+    figure.savefig(path, dpi=80)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", type=int, nargs=2, default=(4096, 4096), metavar=("IN", "OUT"))
-    parser.add_argument("--rows", type=int, nargs="+", default=(1, 16, 256))
-    parser.add_argument("--rounds", type=int, default=41)
-    args = parser.parse_args()
-    rng = np.random.default_rng(0)
-    variants = {"w8": False, "w8a8": False, "portable w8": True, "portable w8a8": True}
-
-    print(f"{machine()}\n{args.shape[0]} x {args.shape[1]}: milliseconds (speed over float32)\n")
-    print(f"{'weight':8}{'rows':>5}{'float32':>9}" + "".join(f"{name:>17}" for name in variants))
-    for label, layer in LAYERS.items():
-        w = jnp.asarray(rng.standard_normal(args.shape, np.float32))
-        w = w.T if label == "(out,in)" else w
-        weights = {"float32": copies(w)}
-        for preset in ("w8", "w8a8"):
-            example = jnp.ones((1, args.shape[0]))
-            weights[preset] = copies(jq.quantize_params(layer, w, example, recipe=preset))
-        for rows in args.rows:
-            x = jnp.asarray(rng.standard_normal((rows, args.shape[0]), np.float32))
-            runs = {}
-            for name, portable in {"float32": False, **variants}.items():
-                own = weights[name.split()[-1]]
-                with portable_path() if portable else contextlib.nullcontext():
-                    fn = jax.jit(jq.lift(layer)).lower(next(own), x).compile()
-                runs[name] = functools.partial(call_next, fn, own, x)
-            ms = {k: 1e3 * s for k, s in median_seconds(runs, args.rounds).items()}
-            cells = [f"{ms[name]:.2f} ({ms['float32'] / ms[name]:.2f}x)" for name in variants]
-            print(f"{label:8}{rows:5}{ms['float32']:9.2f}" + "".join(f"{c:>17}" for c in cells))
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="INxOUT")
+    parser.add_argument("--rows", type=int, nargs="+", default=(1, 4, 16, 64, 256))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-qwix", action="store_true", help="leave out the slowest peer")
+    parser.add_argument("--chart", default="matmul.png", metavar="FILE")
+    args, start = parser.parse_args(), time.perf_counter()
+    print(f"{machine()}; {THREADS} threads\nRivals: {RIVALS}")
+    read, shapes = memory_reader(), {s: tuple(map(int, s.split("x"))) for s in args.shapes}
+    tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
+    draw(tables, args.chart)
+    print(f"\nDrew {args.chart}, after {time.perf_counter() - start:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -21,10 +21,12 @@ import jaxquant as jq
 LAYERS = {"(in,out)": lambda w, x: x @ w, "(out,in)": lambda w, x: jnp.einsum("mk,nk->mn", x, w)}
 # Each variant goes round this many bytes of weights, which is more than a cache holds.
 WORKING_SET = 256 << 20
+# XLA's pool has a thread for each core that the process may use, and the peers get as many.
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def copies(weight: Any) -> Iterator[Any]:
-    count = max(WORKING_SET // weight.nbytes, 2)
+    count = max(WORKING_SET // sum(leaf.nbytes for leaf in jax.tree.leaves(weight)), 2)
     return itertools.cycle([jax.tree.map(jnp.copy, weight) for _ in range(count)])
 
 
@@ -55,12 +57,22 @@ def portable_path() -> Iterator[None]:
     jax.clear_caches()
 
 
-def median_seconds(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Times the runs in turns, so that a busy spell hits them all. The first round warms up."""
+def median_seconds(
+    runs: dict[str, Callable[[], Any]], rounds: int, turn: float = 0
+) -> dict[str, float]:
+    """Times the runs in turns, so that a busy spell hits them all. The first round warms up.
+
+    With `turn`, each is repeated for that many seconds, after a pause in which the threads of the
+    one before stop spinning.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds + 1):
         for name, run in runs.items():
-            start = time.perf_counter()
-            jax.block_until_ready(run())
-            seconds[name].append(time.perf_counter() - start)
+            time.sleep(3 * turn)
+            times, end = [], time.perf_counter() + turn
+            while len(times) < (2 if turn else 1) or time.perf_counter() < end:
+                start = time.perf_counter()
+                jax.block_until_ready(run())
+                times.append(time.perf_counter() - start)
+            seconds[name].append(statistics.median_low(times))
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}

@@ -19,6 +19,7 @@ from jaxquant._model.recipe import Recipe, Rule
 from jaxquant._model.search import search_recipe
 from jaxquant._operators import matmul
 from jaxquant._ops.native import cpu_kernel
+from jaxquant._ops.placement import leaf_shardings
 
 if _typing.TYPE_CHECKING:
     from jaxquant import linen as linen
@@ -41,6 +42,7 @@ __all__ = [
     "explain",
     "fake_quantize",
     "grad",
+    "leaf_shardings",
     "lift",
     "matmul",
     "merge_adapters",

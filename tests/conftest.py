@@ -1,4 +1,7 @@
+import collections
 import os
+import platform
+import zlib
 
 import chex
 import hypothesis
@@ -26,11 +29,36 @@ def pytest_terminal_summary(terminalreporter):
     )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half",
+        type=int,
+        choices=(0, 1),
+        help="run half of the cases of each test, and half of the tests marked once",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """CI gives each JAX version one half, so every case runs, and every test on both versions."""
+    if (half := config.getoption("half")) is None:
+        return
+    groups = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        slow = item.get_closest_marker("once") or item.get_closest_marker("pretrained")
+        groups[None if slow else item.nodeid.partition("[")[0]].append(item)
+    dropped = {item for group in groups.values() if len(group) > 1 for item in group[half::2]}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
 def pytest_configure(config):
     native.available_kernels()  # Its notice comes once, and must not fail whichever test is first.
 
 
-@pytest.fixture(params=["avx512_vnni", "avx2", "portable"], scope="module")
+KERNELS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx512_vnni", "avx2"]
+
+
+@pytest.fixture(params=[*KERNELS, "portable"], scope="module")
 def kernel(request):
     """Runs a test on each CPU kernel."""
     if request.param not in native.available_kernels():

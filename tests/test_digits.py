@@ -4,6 +4,8 @@ import pytest
 import digits
 import digits_2bit
 
+pytestmark = pytest.mark.once
+
 
 @pytest.mark.parametrize("run", [digits.with_nnx, digits.with_linen])
 def test_int8_is_within_half_a_point_and_conversion_keeps_the_accuracy(standard_promotion, run):

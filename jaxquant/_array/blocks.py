@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxquant._array.meshes import keeps_sharding
 from jaxquant._array.scheme import Scheme, scale_shape
 
 Shape = tuple[int, ...]
@@ -27,16 +28,22 @@ def grouped_axis(blocks: Shape, shape: Shape) -> int | None:
     return next((a for a, size in enumerate(blocks) if size not in (1, shape[a])), None)
 
 
+def mismatch(blocks: Shape, shape: Shape) -> ValueError:
+    return ValueError(
+        f"Scales of shape {blocks} do not fit codes of shape {shape}: the leaves of this QArray "
+        "were changed separately. Index or reshape the QArray itself, and in shard_map give each "
+        "device whole groups."
+    )
+
+
+@keeps_sharding
 def expand(param: jax.Array, shape: Shape, group_size: int | None) -> jax.Array:
     """Repeats a scale or zero point over its groups, so that it broadcasts to `shape`."""
     axis = grouped_axis(param.shape, shape)
     if axis is None:
         return param
     if group_size is None or param.shape[axis] != -(-shape[axis] // group_size):
-        raise ValueError(
-            f"Scales of shape {param.shape} do not fit codes of shape {shape}: the leaves of this "
-            "QArray were changed separately. Index or reshape the QArray itself."
-        )
+        raise mismatch(param.shape, shape)
     return lax.slice_in_dim(jnp.repeat(param, group_size, axis), 0, shape[axis], axis=axis)
 
 
@@ -49,6 +56,7 @@ def split_groups(x: jax.Array, axis: int, group_size: int) -> jax.Array:
     return x.reshape(*x.shape[:axis], -(-size // group_size), group_size, *x.shape[axis + 1 :])
 
 
+@keeps_sharding
 def sum_blocks(x: jax.Array, blocks: Shape, group_size: int | None) -> jax.Array:
     """Sums the elements that share each scale: the transpose of `expand`."""
     axis = grouped_axis(blocks, x.shape)

@@ -1,5 +1,6 @@
 """The arithmetic between floats and codes, on plain arrays and without derivatives."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant._array import blocks, scales
 from jaxquant._array.calibration import Calibrator, Grid, Range
+from jaxquant._array.meshes import keeps_sharding
 from jaxquant._array.scheme import Scheme, clips, code_range, format_of, reduced_axes, scale_shape
 
 _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
@@ -51,6 +53,7 @@ def range_parameters(
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
+@keeps_sharding
 def calibrate(x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array | None]:
     """The scale and zero point for `x`. A block that holds a NaN gets a NaN scale."""
     return range_parameters(*find_range(x, scheme), scheme)
@@ -125,6 +128,32 @@ def encode(
     _, codes, zero = _round(x, scale, zero_point, key, scheme)
     codes = jnp.where(jnp.isnan(codes), zero, jnp.clip(codes, *code_range(scheme)))
     return format_of(scheme).encode(codes)
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def recode(
+    x: jax.Array, old: jax.Array, key: Any, scheme: Scheme
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Codes, scale and zero point for values that had the scale `old` before a small update.
+
+    A narrow scale that was rounded up each time would grow, and move every code, step after step.
+    """
+    scale, zero_point = calibrate(x, dataclasses.replace(scheme, scale_dtype="float32"))
+    exact = scale = jnp.clip(scale, *scales.limits(scheme.scale_dtype))
+    noise = None
+    if key is not None and scheme.scale_dtype != "float32":
+        noise = jax.random.uniform(jax.random.fold_in(key, 1), scale.shape, jnp.float32)
+    if scheme.scale_dtype == scales.POWER_OF_TWO:
+        # The old power stays until it is far too large, or the peak rounds past the last level.
+        above, last = scales.rounded(scale, scheme.scale_dtype, up=True), code_range(scheme)[1]
+        old = scales.widened(old)
+        fits = format_of(scheme).round(divide(scale, old) * last, noise) <= last
+        exact = scale = jnp.where(fits & (old <= 2 * above), old, above)
+    elif noise is None:
+        exact = scale = scales.rounded(scale, scheme.scale_dtype, up=False)
+    else:  # With codes from the exact scale, the product of the two is unbiased.
+        scale = scales.rounded(scale, scheme.scale_dtype, up=noise)
+    return encode(x, exact, zero_point, key, scheme), scale, zero_point
 
 
 def slopes(

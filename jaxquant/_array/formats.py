@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,10 @@ class Format:
     def shown(self, codes: jax.Array) -> jax.Array:
         """The codes as users see them."""
         return codes
+
+    def levels_by_pattern(self) -> Sequence[float]:
+        """What each bit pattern stands for, from 0 up."""
+        return [n if n <= self.high else n - (1 << self.bits) for n in range(1 << self.bits)]
 
     @property
     def is_integer(self) -> bool:
@@ -80,6 +85,9 @@ class Minifloat(Format):
     def shown(self, codes: jax.Array) -> jax.Array:
         return codes if self.bits == 8 else self.decode(codes).astype(self.float_dtype)
 
+    def levels_by_pattern(self) -> Sequence[float]:
+        return np.arange(1 << self.bits, dtype=np.uint8).view(self.float_dtype).tolist()
+
     @property
     def _shift(self) -> int:
         return 10 - jnp.finfo(self.float_dtype).nmant
@@ -118,6 +126,9 @@ class Table(Format):
                 jnp.where(odd, b, a) for a, b in zip(options[::2], options[1::2], strict=True)
             ]
         return options[0]
+
+    def levels_by_pattern(self) -> Sequence[float]:
+        return self.levels
 
 
 def _integers(bits: int, signed: bool) -> Format:

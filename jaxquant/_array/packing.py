@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxquant._array.blocks import Shape, replaced, split_groups
 from jaxquant._array.formats import Format
+from jaxquant._array.meshes import keeps_sharding
 
 
 class Packed(NamedTuple):
@@ -75,6 +76,7 @@ def _byte_count(length: int, scale_count: int, format: Format) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@keeps_sharding
 def pack(codes: jax.Array, axis: int, scale_count: int, format: Format) -> jax.Array:
     count, size = per_byte(format), _byte_count(codes.shape[axis], scale_count, format)
     fields = lax.bitcast_convert_type(codes, jnp.uint8) & (1 << format.bits) - 1
@@ -95,13 +97,15 @@ def field(values: jax.Array, index: Any, format: Format, dtype: Any = jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
+@keeps_sharding
 def unpack(values: jax.Array, packed: Packed | None, format: Format) -> jax.Array:
     if packed is None:
         return values
     (axis, length), count = packed, per_byte(format)
-    shape = replaced((1,) * (values.ndim + 1), axis + 1, count)
-    index = lax.broadcasted_iota(jnp.int8, shape, axis + 1)
-    codes = field(jnp.expand_dims(values, axis + 1), index, format, jnp.int8).astype(format.dtype)
+    # Without a broadcast, XLA keeps the result sharded as the bytes are.
+    values = values.reshape(*values.shape[: axis + 1], 1, *values.shape[axis + 1 :])
+    fields = [field(values, index, format, jnp.int8) for index in range(count)]
+    codes = lax.concatenate(fields, axis + 1).astype(format.dtype)
     return lax.slice_in_dim(lax.collapse(codes, axis, axis + 2), 0, length, axis=axis)
 
 

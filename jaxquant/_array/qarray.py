@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -42,13 +42,26 @@ class Meta:
         object.__setattr__(self, "format", tuple(v for k, v in fields if k != "reduce_axis"))
 
 
+class Stack(NamedTuple):
+    """The leaves of a stack of weights, and the layer that was sliced from them."""
+
+    layer: jax.Array
+    values: jax.Array
+    scale: jax.Array
+    zero_point: jax.Array | None
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Transposed:
-    """Traced codes equal `codes.transpose(axes)`; a dot reads these and spares the copy."""
+class Source:
+    """Where traced codes came from; a dot reads them there, and spares the copy.
+
+    They equal `codes.transpose(axes)`, and `codes` has the bytes of one layer of `stack`, if any.
+    """
 
     codes: jax.Array
     axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    stack: Stack | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +87,7 @@ class QArray:
     # _tripwire in place of the scale, so that losing the tap cannot go unnoticed.
     _tap: Any = None
     _tripwire: jax.Array | None = None
-    _transposed: Transposed | None = None
+    _source: Source | None = None
     _extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # See extras.py.
 
     # Makes NumPy's operators defer to ours.
@@ -145,6 +158,11 @@ class QArray:
         """The bytes that are really stored."""
         stored = [leaf for leaf in jax.tree.leaves(self) if not taps.is_blank(leaf)]
         return sum(leaf.size * leaf.dtype.itemsize for leaf in stored)
+
+    @property
+    def channel_scale(self) -> jax.Array | None:
+        """A further factor for each input channel, if calibration gave this weight one."""
+        return self._extras[extras.CHANNEL][..., 0] if has_channel_scales(self) else None
 
     @property
     def device(self) -> Any:
@@ -279,6 +297,8 @@ def check_codes(q: QArray) -> None:
             "its leaves were cast separately. Call astype on the QArray itself, and pass "
             "is_leaf=lambda x: isinstance(x, jq.QArray) to jax.tree.map."
         )
+    if (group_size(q) or 1) > 1 and q.scale.shape == q.shape and min(q.shape, default=0) > 1:
+        raise blocks.mismatch(q.scale.shape, q.shape)
 
 
 def is_parameter(x: Any) -> bool:
@@ -377,13 +397,16 @@ def arrays_of(q: QArray) -> dict[str, Any]:
 
 
 def rebuild(q: QArray, **changes: Any) -> QArray:
-    """`q` with other arrays (values, scale, zero_point, tap, extras), `transposed` or Meta."""
-    transposed = changes.pop("transposed", None if "values" in changes else q._transposed)
+    """`q` with other arrays (values, scale, zero_point, tap, extras), `source` or Meta."""
+    source = None if "values" in changes else q._source
+    if source is not None and changes.keys() & {"scale", "zero_point"}:
+        source = dataclasses.replace(source, stack=None)
+    source = changes.pop("source", source)
     values, scale, zero_point = (changes.pop(name, getattr(q, name)) for name in _LEAVES[:3])
     tap, more = changes.pop("tap", q._tap), changes.pop("extras", q._extras)
     meta = dataclasses.replace(q._meta, **changes)
     tripwire = None if tap is None or meta.requires_grad else taps.tripwire(scale, tap)
-    return QArray(values, scale, zero_point, meta, tap, tripwire, transposed, more)
+    return QArray(values, scale, zero_point, meta, tap, tripwire, source, more)
 
 
 def carrying_taps(tree: Any) -> Any:
@@ -393,14 +416,14 @@ def carrying_taps(tree: Any) -> Any:
 
 
 def packed(operands: Sequence[Operand]) -> Any:
-    """A pytree that `unpacked` turns back into these operands, taps and transpositions included."""
+    """A pytree that `unpacked` turns back into these operands, taps and sources included."""
     return carrying_taps(list(operands)), [
-        x._transposed if isinstance(x, QArray) else None for x in operands
+        x._source if isinstance(x, QArray) else None for x in operands
     ]
 
 
 def unpacked(tree: Any) -> list[Operand]:
-    return [x if t is None else rebuild(x, transposed=t) for x, t in zip(*tree, strict=True)]
+    return [x if t is None else rebuild(x, source=t) for x, t in zip(*tree, strict=True)]
 
 
 def dequantize(tree: Any) -> Any:

@@ -77,7 +77,9 @@ def requantize(q: QArray, x: jax.Array, key: jax.Array | None = None) -> QArray:
     """`x` in q's format. The range is min-max, since clipping again and again would shrink it."""
     if CHANNEL in q._extras:
         x = x / q._extras[CHANNEL][..., 0].astype(x.dtype)
-    new = quantize(x, dataclasses.replace(q.scheme, calibration=MinMax()), key=key)
+    scheme = dataclasses.replace(q.scheme, calibration=MinMax())
+    values, scale, zero_point = codes.recode(lax.stop_gradient(x), q.scale, key, scheme)
+    new = assemble(values, scale, zero_point, Meta(scheme, q.dtype))
     packed = packed_axis(q)  # Kept, so that the structure stays the same.
     axes = [] if packed is None else [packed.axis]
     frozen = rebuild(

@@ -17,8 +17,10 @@ def limits(dtype: str) -> tuple[float, float]:
     return smallest, float(info.max)
 
 
-def rounded(scale: jax.Array, dtype: str, *, up: bool) -> jax.Array:
-    """A positive float32 scale as the nearest, or next larger, that `dtype` holds; in float32.
+def rounded(scale: jax.Array, dtype: str, *, up: bool | jax.Array) -> jax.Array:
+    """A positive float32 scale as one that `dtype` holds, still in float32.
+
+    It is the nearest, or with `up` the next larger. If `up` is uniform noise, it is either.
 
     This works on the bits, because XLA drops a conversion that is converted back.
     """
@@ -27,11 +29,15 @@ def rounded(scale: jax.Array, dtype: str, *, up: bool) -> jax.Array:
     scale = jnp.clip(scale, *limits(dtype))
     dropped = 23 - jnp.finfo(dtype).nmant
     bits, mask = lax.bitcast_convert_type(scale, jnp.int32), (1 << dropped) - 1
-    bits += mask if up else mask // 2 + (bits >> dropped & 1)
+    tiniest = scale * 2.0**24  # In float16's subnormal steps.
+    if isinstance(up, bool):
+        bits += mask if up else mask // 2 + (bits >> dropped & 1)
+        tiniest = jnp.ceil(tiniest) if up else jnp.round(tiniest)
+    else:
+        bits, tiniest = bits + (up * mask).astype(jnp.int32), jnp.floor(tiniest + up)
     out = lax.bitcast_convert_type(bits & ~mask, jnp.float32)
     if dtype == "float16":
-        subnormal = (jnp.ceil if up else jnp.round)(scale * 2.0**24) * 2.0**-24
-        out = jnp.where(scale < 2.0**-14, subnormal, out)
+        out = jnp.where(scale < 2.0**-14, tiniest * 2.0**-24, out)
     return jnp.where(jnp.isnan(scale), scale, out)
 
 

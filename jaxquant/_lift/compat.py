@@ -74,11 +74,6 @@ def location(eqn: JaxprEqn) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
-def is_explicitly_sharded(aval: Any) -> bool:
-    sharding = getattr(aval, "sharding", None)
-    return sharding is not None and any(axis is not None for axis in sharding.spec)
-
-
 def varying_axes(array: Any) -> frozenset[Any]:
     """The mesh axes that an array varies over inside `shard_map`."""
     return jax.typeof(array).manual_axis_type.varying

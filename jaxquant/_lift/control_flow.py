@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
 
-from jaxquant._array import blocks
+from jaxquant._array import meshes
 from jaxquant._array.extras import is_mark
-from jaxquant._array.qarray import carrying_taps, dequantize, packed_axis, rebuild
+from jaxquant._array.qarray import carrying_taps, dequantize, rebuild
 from jaxquant._lift import compat
 from jaxquant._lift.values import Named, unnamed
 from jaxquant._ops import layout, placement
@@ -54,7 +55,7 @@ def _checkpoint(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values
 def _set_aside(values: Values, aside: Sequence[bool]) -> tuple[Values, Callable[[Values], Values]]:
     """`values` with None for those set aside, and a function that puts them back.
 
-    QArrays are closed over wherever they can be: flattening one would lose its transposition.
+    QArrays are closed over wherever they can be: flattening one would lose its source.
     """
     merge = lambda rest: [v if a else r for v, r, a in zip(values, rest, aside, strict=True)]
     return [None if a else v for v, a in zip(values, aside, strict=True)], merge
@@ -85,16 +86,21 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         for x in args[first + count :]
     ]
 
-    def body(moving: Values, x: Values) -> tuple[Values, Values]:
+    def body(moving: Values, sliced: tuple[jax.Array, Values]) -> tuple[Values, Values]:
+        x = [
+            Named(layout.as_layer(x.q, whole.q, sliced[0]), x.name) if isinstance(x, Named) else x
+            for x, whole in zip(sliced[1], xs, strict=True)
+        ]
         outs = interpreter.run(jaxpr, [*consts, *carry.full(moving), *x])
         return carry.moving(outs[:count]), carrying_taps(outs[count:])
 
-    def step(state: Any, x: Values) -> tuple[Any, Values]:
+    def step(state: Any, x: Any) -> tuple[Any, Values]:
         tally, (moving, y) = interpreter.threaded(body)(*state, x)
         return (tally, moving), y
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    last, ys = lax.scan(step, (interpreter.tally, carry.init), carrying_taps(xs), **options)
+    scanned = jnp.arange(options["length"], dtype=jnp.int32), carrying_taps(xs)
+    last, ys = lax.scan(step, (interpreter.tally, carry.init), scanned, **options)
     # nnx.scan hands its weights back as outputs. Taking the originals spares their copy.
     outs = zip([*carry.full(interpreter.keep(last)), *ys], compat.passed_through(eqn), strict=True)
     return [x if source is None else args[source] for x, source in outs]
@@ -161,6 +167,8 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) ->
 
 
 def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    mesh = eqn.params["mesh"]
+
     def with_specs(x: Any, spec: Any) -> tuple[Any, Any]:
         if not isinstance(x, Named):
             return x, spec
@@ -172,13 +180,12 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
                     "recipe without static ranges, such as 'w8a8', or calibrate on one device."
                 )
             q = rebuild(q, extras={k: extra for k, extra in q._extras.items() if not is_mark(k)})
-            x = Named(q, x.name)
-        packed = packed_axis(q)
-        whole = blocks.grouped_axis(q.scale.shape, q.shape), packed and packed.axis
-        cut = any(axis in whole and name is not None for axis, name in enumerate(spec))
-        if cut or compat.is_explicitly_sharded(jax.typeof(q.values)):
+        if not placement.cuts_cleanly(q, NamedSharding(mesh, spec)):
             return interpreter.dequantized(x, eqn, "its scales cannot be sharded to match"), spec
-        return x, jax.tree.map(lambda leaf: placement.leaf_spec(leaf, q, spec), x)
+        if meshes.explicit_sharding(q.values) is not None:
+            q = placement.place(q, NamedSharding(mesh, spec), jax.reshard)
+        own = placement.shardings_like(q, NamedSharding(mesh, spec))
+        return Named(q, x.name), Named(jax.tree.map(lambda sharding: sharding.spec, own), x.name)
 
     def body(*args: Any) -> tuple[Any, ...]:
         outs = interpreter.run(eqn.params["jaxpr"], list(map(_varying_alike, args)))
@@ -189,7 +196,7 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     )
     mapped = jax.shard_map(
         body,
-        mesh=eqn.params["mesh"],
+        mesh=mesh,
         in_specs=specs,
         out_specs=eqn.params["out_specs"],
         axis_names=eqn.params["newly_manual_axes"],

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxquant._array import taps
+from jaxquant._array import meshes, taps
 from jaxquant._array.checks import is_float
 from jaxquant._array.extras import is_mark
-from jaxquant._array.qarray import QArray, carrying_taps, dequantize, rebuild
+from jaxquant._array.qarray import QArray, carrying_taps, dequantize, packed, rebuild, unpacked
 from jaxquant._lift import compat, control_flow, rules
 from jaxquant._lift.values import Named, unnamed
+from jaxquant._ops import placement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,18 +118,15 @@ class Interpreter:
         if self.observer is not None and primitive.name in ("dot_general", "conv_general_dilated"):
             for side, weight in enumerate(operands):
                 if isinstance(weight, QArray) and any(map(is_mark, weight._extras)):
-                    x = jax.lax.stop_gradient(dequantize(operands[1 - side]))
+                    x = meshes.replicated(jax.lax.stop_gradient(dequantize(operands[1 - side])))
+                    weight = rebuild(weight, extras=meshes.replicated(weight._extras))
                     self.observer.tally = self.observer.fold(self.tally, weight, x, eqn, side)
         candidates = rules.rules_for(primitive, operands)
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
         reason = "its rule cannot keep these scales or dtypes" if candidates else "it has no rule"
-        if candidates and any(
-            compat.is_explicitly_sharded(var.aval) for var in (*eqn.invars, *eqn.outvars)
-        ):
-            candidates, reason = [], "rules do not cover explicitly sharded arrays"
         for rule in candidates:
-            out = rule(*operands, **eqn.params)
+            out = _applied(rule, eqn, operands)
             if out is not NotImplemented:
                 for arg in named:
                     self._record(arg, eqn, True, "quantized rule")
@@ -145,6 +143,27 @@ class Interpreter:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run_jitted(interpreter: Interpreter, jaxpr: Any, version: int, args: list[Any]) -> list[Any]:
     return interpreter.run(jaxpr, args)
+
+
+def _applied(rule: Any, eqn: JaxprEqn, operands: list[Any]) -> Any:
+    """Rules know nothing of explicit sharding, so under it XLA is left to place their arrays."""
+    types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    sharding = next(filter(None, map(meshes.explicit_sharding, types)), None)
+    if sharding is None or eqn.primitive.name in ("device_put", "pvary"):
+        return rule(*operands, **eqn.params)
+
+    def run(tree: Any) -> Any:
+        out = rule(*unpacked(tree), **eqn.params)
+        if out is NotImplemented:
+            return None
+        return carrying_taps(_checked(eqn, rule, out if eqn.primitive.multiple_results else [out]))
+
+    def specs(outs: Any) -> Any:
+        wanted = [sharding.update(spec=aval.sharding.spec) for aval in types[len(eqn.invars) :]]
+        return outs and type(outs)(map(placement.shardings_like, outs, wanted))
+
+    outs = meshes.in_auto_mode(run, packed(operands), sharding.mesh, specs)
+    return NotImplemented if outs is None else outs if eqn.primitive.multiple_results else outs[0]
 
 
 def _with_float_derivative(eqn: JaxprEqn, operands: list[Any], outs: list[Any]) -> list[Any]:

@@ -166,11 +166,12 @@ def _reverse(q: QArray, *, dimensions: Any, **_: Any) -> Any:
 
 @_rule("copy")
 def _copy(q: QArray, **_: Any) -> Any:
-    return q if q._transposed else layout.each_leaf(q, jnp.copy)
+    return q if q._source else layout.each_leaf(q, jnp.copy)
 
 
-@_rule("name")
-def _checkpoint_name(q: QArray, **_: Any) -> Any:
+# The interpreter gives every result the explicit sharding that its equation asks for.
+@_rule("name", "reshard")
+def _unchanged(q: QArray, **_: Any) -> Any:
     return q
 
 

@@ -94,7 +94,7 @@ def _check_alike(floats: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     if differing := sorted({repr(name) for name, _ in shapes[0] ^ shapes[1]}):
         raise ValueError(
             f"params and qparams differ in the presence or shape of {listed(differing)}. Pass the "
-            "parameters that qparams was made from."
+            "parameters that qparams was made from, and merge an NNX module's adapters first."
         )
 
 

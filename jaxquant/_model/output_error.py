@@ -51,10 +51,13 @@ class Judge:
         self._logits, is_vocabulary = _find_logits(self.trace, metric == "kl")
         self.has_floats = any(map(_has_floats, self.trace.jaxpr.out_avals))
         self.metric = "custom" if callable(metric) else metric or ("kl" if is_vocabulary else "snr")
+        self._checked = False
         if metric == "snr":
             self._logits = None
 
     def check_measurable(self) -> None:
+        """Makes it an error, now or later, if the float model gives nothing to measure against."""
+        self._checked = True
         if not (self.has_floats or self._user_metric):
             raise ValueError(
                 "The model returns no float array, so its error cannot be measured. Return the "
@@ -83,6 +86,11 @@ class Judge:
         actual = self._run(batch, weights)
         arrays = lambda out: [x for x in jax.tree.leaves(out) if _has_floats(x)]
         sums = _sums(arrays(expected), arrays(actual), self._logits, self.metric == "kl")
+        if sums["nan"] and self._checked and self._user_metric is None:
+            raise ValueError(
+                f"The float model's output holds NaN on batch {index} of data. Remove or repair "
+                "that batch."
+            )
         if self._user_metric is not None:
             value = self._user_metric(expected, actual)
             if value is None or np.ndim(value):
@@ -114,8 +122,8 @@ def _find_logits(trace: Trace, required: bool) -> tuple[int | None, bool]:
     ranks = [(scores and n in words, scores, -i) for i, (n, scores) in enumerate(floats) if n > 1]
     if required and not ranks:
         raise ValueError(
-            "metric='kl' needs logits: a float output with several classes along its last axis. "
-            "Use metric='snr'."
+            "metric='kl' needs logits or probabilities: a float output with several classes along "
+            "its last axis. Use metric='snr'."
         )
     sure, likely, place = max(ranks, default=(False, False, 0))
     return -place if likely or required else None, sure
@@ -129,7 +137,10 @@ def _sums(
     pairs = [(e.astype("f4"), a.astype("f4")) for e, a in zip(expected, actual, strict=True)]
     sums: dict[str, Any] = {}
     if logits is not None:
-        p, q = map(jax.nn.log_softmax, pairs[logits])
+        first = pairs[logits][0]
+        is_softmax = (first >= 0).all() & (jnp.abs(first.sum(-1) - 1) < 0.02).all()
+        as_logits = lambda x: jnp.where(is_softmax, jnp.log(jnp.maximum(x, 1e-37)), x)
+        p, q = (jax.nn.log_softmax(as_logits(x)) for x in pairs[logits])
         # Each term of this form is positive, so a tiny divergence is not lost to rounding.
         gap = jnp.minimum(q - p, 30)
         terms = jnp.where(q - p < 30, jnp.exp(p) * (jnp.expm1(gap) - gap), jnp.exp(q))
@@ -138,14 +149,12 @@ def _sums(
         )
         sums["same"], sums["rows"] = (p.argmax(-1) == q.argmax(-1)).sum(), p.size // p.shape[-1]
         if alone:
-            centred = lambda x: x - jnp.mean(x, -1, keepdims=True, where=_is_signal(p))
+            live = p > -1000  # Anything lower is a mask.
+            centred = lambda x: jnp.where(live, x - jnp.mean(x, -1, keepdims=True, where=live), 0)
             pairs = [(centred(p), centred(q))]
     # Masks such as -inf and -1e30 are no signal, and no noise where both outputs have them.
     squares = lambda x, keep: jnp.where(keep, x * x, 0).sum()
-    sums["signal"] = sum(squares(e, _is_signal(e)) for e, _ in pairs)
+    sums["signal"] = sum(squares(e, (e > -1e8) & (e < jnp.inf)) for e, _ in pairs)
     sums["noise"] = sum(squares(a - e, a != e) for e, a in pairs)
+    sums["nan"] = sum(jnp.isnan(x).any().astype(jnp.int32) for x in expected)
     return sums
-
-
-def _is_signal(x: jax.Array) -> jax.Array:
-    return (x > -1e8) & (x < jnp.inf)

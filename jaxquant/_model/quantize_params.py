@@ -1,5 +1,7 @@
 """quantize_params: a model's weights as QArrays."""
 
+import math
+import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,8 +9,7 @@ from typing import Any
 import jax
 
 from jaxquant._array import taps
-from jaxquant._array.scheme import is_integer
-from jaxquant._model.plan import plan
+from jaxquant._model.plan import plan, tied_names
 from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.running import Model, batches, check_data
@@ -16,6 +17,7 @@ from jaxquant._model.static_ranges import calibrate_ranges
 from jaxquant._model.tracing import Trace, with_weights
 from jaxquant._model.tuning import MEMORY_BUDGET, tune
 from jaxquant._model.weights import check_state, convert, with_range
+from jaxquant._ops.placement import placed_like
 
 
 def quantize_params(
@@ -55,9 +57,9 @@ def quantize_params(
     """
     if data is not None and state is not None:
         raise ValueError("Both data and state were given. Pass state after QAT, or else data.")
-    if not is_integer(memory_budget) or memory_budget < 1:
+    if not (isinstance(memory_budget, numbers.Real) and 1 <= float(memory_budget) < math.inf):
         raise ValueError(
-            f"memory_budget must be a whole number of bytes, such as 2**30, not {memory_budget!r}."
+            f"memory_budget must be a number of bytes, such as 2**30, not {memory_budget!r}."
         )
     recipe = as_recipe(recipe)
     trace = Trace(fn, params, example_args, kwargs or {})
@@ -95,8 +97,10 @@ def quantize_params(
     model, arity = Model(fn, params, kwargs or {}), len(example_args)
     if tuned:
         data = list(batches(data, arity))
-        weights = tune(model, choices, weights, data, memory_budget)
+        weights = tune(model, choices, weights, data, int(memory_budget))
     if static:
         ranges = calibrate_ranges(model, weights, choices, data, arity)
         weights = {name: with_range(q, ranges.get(name)) for name, q in weights.items()}
+    for names in tied_names(weights):
+        weights |= dict.fromkeys(names, placed_like(weights[names[0]], trace.params[names[0]]))
     return with_weights(params, weights)

@@ -32,6 +32,7 @@ _RULES = (
     Rule("*", weight=dataclasses.replace(_INT4, group_size=128), method="auto"),
     Rule("*", weight=dataclasses.replace(_INT4, dtype="int2"), method="auto"),
 )
+_RESERVE = "counting the channel scales that calibration may add"
 
 
 class _Option(NamedTuple):
@@ -84,7 +85,7 @@ def search_recipe(
     if max_bytes is not None and max_bytes < smallest:
         raise ValueError(
             f"max_bytes={max_bytes:,} cannot be met. The smallest recipe takes {smallest:,} bytes, "
-            f"{smallest / total_bytes(floats):.1%} of the float parameters: pass "
+            f"{smallest / total_bytes(floats):.1%} of the float parameters, {_RESERVE}: pass "
             f"max_bytes={smallest} or more."
         )
 
@@ -110,7 +111,7 @@ def search_recipe(
         within = "" if max_bytes is None else f" within max_bytes={max_bytes:,}"
         raise ValueError(
             f"max_error={max_error:g} cannot be met{within}. The most accurate recipe that "
-            f"quantizes anything takes {size(path[-1]):,} bytes: pass "
+            f"quantizes anything takes {size(path[-1]):,} bytes, {_RESERVE}: pass "
             f"max_error={error(len(path) - 1) * 1.005:.3g} or more."
         )
     first = bisect.bisect_left(range(len(path) - 1), True, key=lambda i: error(i) <= max_error)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._array import blocks, codes
+from jaxquant._array import blocks, codes, meshes
 from jaxquant._array.extras import CHANNEL
 from jaxquant._array.qarray import QArray, assemble, rebuild
 from jaxquant._array.quantize import quantize
@@ -23,6 +23,7 @@ from jaxquant._model.progress import with_progress
 from jaxquant._model.reporting import listed
 from jaxquant._model.running import Batch, Model
 from jaxquant._model.tracing import named_arrays
+from jaxquant._ops.placement import placed_like
 
 MEMORY_BUDGET = 1 << 30
 # With more weights than this that serve two uses, they are judged together and not one by one.
@@ -65,11 +66,12 @@ def tune(
             statistics = jax.tree.map(lambda x, at=layer - part.layers.start: x[at], tally)
             if not statistics.energy.any():
                 unseen.append(repr(name) + f" (layer {layer})" * (matrices.layers > 1))
-            w, fixed = matrices.layer(params[name], layer), _fixed(rounded[name], matrices, layer)
+            w = meshes.replicated(matrices.layer(params[name], layer))
+            fixed = meshes.replicated(_fixed(rounded[name], matrices, layer))
             solved[name].append(jax.block_until_ready(_solve(w, statistics, fixed, choices[name])))
             if len(solved[name]) == matrices.layers:
                 q = _assembled(solved.pop(name), rounded[name], matrices)
-                weights |= dict.fromkeys(part.names, q)
+                weights |= dict.fromkeys(part.names, placed_like(q, params[name]))
         del tallies, work, tally, statistics  # Before the next pass allocates its own.
     if unseen:
         warnings.warn(

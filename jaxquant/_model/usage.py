@@ -68,7 +68,7 @@ _Value = list[_View] | None
 
 _SAME_AXES = {
     *("convert_element_type", "copy", "dynamic_slice", "name", "pvary", "rev"),
-    *("sharding_constraint", "slice", "split", "stop_gradient"),
+    *("reshard", "sharding_constraint", "slice", "split", "stop_gradient"),
 }
 
 

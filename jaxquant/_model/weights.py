@@ -15,6 +15,7 @@ from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import code_range, format_of
 from jaxquant._model.plan import Choice
 from jaxquant._model.reporting import check_all_ran
+from jaxquant._ops.placement import placed_like
 
 # What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
 # their fixed zero points; "ranges" has the static ranges, and "batches" how many each has seen.
@@ -68,12 +69,14 @@ def convert(
     for name, choice in choices.items():
         x = params[name]
         if isinstance(x, jax.ShapeDtypeStruct):
-            weights[name] = _abstract_weight(name, x, choice)
+            weights[name] = placed_like(_abstract_weight(name, x, choice), x)
             continue
         key = id(x), choice, name if name in state.get("scales", {}) else None
         if key not in shared:
-            shared[key] = quantize_weight(name, x, choice, state)
-        weights[name] = q = with_range(shared[key], state.get("ranges", {}).get(name))
+            shared[key] = placed_like(quantize_weight(name, x, choice, state), x)
+        weights[name] = q = placed_like(
+            with_range(shared[key], state.get("ranges", {}).get(name)), x
+        )
         if _is_known(q.scale) and jnp.isnan(scales.widened(q.scale)).any():
             raise ValueError(
                 f"The parameter {name!r} holds NaN, so it cannot be quantized. Check the "

@@ -1,56 +1,95 @@
 """The primitive under every quantized dot, with its derivatives, batching and lowerings."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._ops import native, portable
 from jaxquant._ops.portable import Layout
+from jaxquant._ops.quantize_rows import quantize_rows_p
 
 code_dot_p = Primitive("quantized_dot")
 code_dot_p.def_impl(native.eager(code_dot_p))
 
 
 def code_dot(
-    x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any = None
+    x: jax.Array,
+    *weight: jax.Array,
+    layout: Layout,
+    layer: jax.Array | None = None,
+    quantize: bool = False,
+    precision: Any = None,
 ) -> jax.Array:
     """x (b, m, k) times the levels of codes (b, k, n), or (b, n, k) if transposed: (b, m, n).
 
     A float x gives float32 (float64 for float64), and an int8 x gives sums that wrap in int32.
-    Without `scales`, uint8 codes count as their value less 128. `scales` is a scale and
-    perhaps a zero point, for a float x and a weight whose scale varies along both k and n.
+
+    Args:
+        x: The input.
+        *weight: The codes. Alone, uint8 codes count as their value less 128. For a float x and a
+            weight whose scale varies along both k and n, a scale and perhaps a zero point follow.
+        layout: How the weight is stored.
+        layer: If given, the weight's arrays have one more axis in front, and this indexes it.
+        quantize: Rounds each row of a float x to int8 first, with a straight-through derivative.
+        precision: As in `lax.dot_general`.
     """
-    return code_dot_p.bind(x, values, *scales, layout=layout, precision=precision)
+    stacked = layer is not None
+    params = {"layout": layout, "stacked": stacked, "quantize": quantize, "precision": precision}
+    return code_dot_p.bind(x, *weight, *[layer] * stacked, **params)
 
 
 @code_dot_p.def_abstract_eval
-def _abstract(x: Any, values: Any, *scales: Any, layout: Layout, **_: Any) -> Any:
+def _abstract(x: Any, values: Any, *_: Any, layout: Layout, **params: Any) -> Any:
     shape = (*x.shape[:2], layout.shape(values)[1 if layout.transposed else 2])
     return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
 
 
-def _transpose(cotangent: Any, x: Any, values: Any, *scales: Any, **params: Any) -> list[Any]:
-    result: list[Any] = [None] * (2 + len(scales))
+def _one_layer(*operands: Any) -> list[jax.Array]:
+    *weight, layer = operands
+    return [lax.dynamic_index_in_dim(array, layer, keepdims=False) for array in weight]
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    values, scale = quantize_rows_p.bind(x)
+    return (values.astype(scale.dtype) * scale).astype(x.dtype)
+
+
+def _in_xla(
+    product: Any, x: jax.Array, *weight: Any, stacked: bool, quantize: bool, **params: Any
+) -> jax.Array:
+    arrays = _one_layer(*weight) if stacked else weight
+    return product(_rounded(x) if quantize else x, *arrays, **params)
+
+
+_direct = functools.partial(_in_xla, portable.direct)
+
+
+def _transpose(cotangent: Any, x: Any, values: Any, *rest: Any, **params: Any) -> list[Any]:
+    result: list[Any] = [None] * (2 + len(rest))
     if isinstance(cotangent, ad.Zero):
         return result
     if ad.is_undefined_primal(x):
         # The same codes, read the other way: the backward pass needs no float weight either.
         layout = params["layout"]
         flipped = {**params, "layout": layout._replace(transposed=not layout.transposed)}
-        result[0] = code_dot_p.bind(cotangent, values, *scales, **flipped).astype(x.aval.dtype)
+        result[0] = code_dot_p.bind(cotangent, values, *rest, **flipped).astype(x.aval.dtype)
     else:
-        of_scale = lambda scale: portable.direct(x, values, scale, *scales[1:], **params)
-        (result[2],) = jax.linear_transpose(of_scale, scales[0].aval)(cotangent)
+        of_scale = lambda scale: _direct(x, values, scale, *rest[1:], **params)
+        (result[2],) = jax.vjp(of_scale, ad.zeros_like_aval(rest[0].aval))[1](cotangent)
     return result
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     """The product is linear in each of its float operands: x and the scale."""
     terms = [
-        code_dot_p.bind(*primals[:i], tangent, *primals[i + 1 :], **params)
+        code_dot_p.bind(
+            *primals[:i], tangent, *primals[i + 1 :], **params | ({} if i else {"quantize": False})
+        )
         for i, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     ]
@@ -69,32 +108,40 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
         b, size, m, k = x.shape
         out = code_dot_p.bind(x.reshape(b, size * m, k), *operands[1:], **params)
         return out.reshape(b, size, m, out.shape[2]), 1
+    if params["stacked"]:
+        plain = params | {"stacked": False}
+        sliced = lambda x, *weight: code_dot_p.bind(x, *_one_layer(*weight), **plain)
+        return jax.vmap(sliced, tuple(axes))(*operands), 0
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    stacked = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-    out = code_dot_p.bind(*(jax.lax.collapse(x, 0, 2) for x in stacked), **params)
-    return out.reshape(*stacked[0].shape[:3], out.shape[2]), 0
+    fronted = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    out = code_dot_p.bind(*(lax.collapse(x, 0, 2) for x in fronted), **params)
+    return out.reshape(*fronted[0].shape[:3], out.shape[2]), 0
 
 
 batching.primitive_batchers[code_dot_p] = _batch
 
 
+def _natively(
+    kernel: str, x: jax.Array, *weight: Any, layout: Layout, stacked: bool, quantize: bool, **_: Any
+) -> jax.Array:
+    *arrays, layer = weight if stacked else (*(array[None] for array in weight), jnp.int32(0))
+    fused = quantize and layout.format.bits == 4 and layout.format.is_integer
+    x = _rounded(x) if quantize and not fused else x
+    return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
+
+
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
-    layout = params["layout"]
-    if any(0 in x.shape for x in types) or native.is_partitioned(ctx):
-        fun: Any = portable.direct
-    elif (
-        len(operands) == 2
-        and layout.format.is_integer
-        and layout.format.bits == 8
-        and (kernel := native.kernel_for(ctx))
-    ):
-        fun, params = native.dot, {"transposed": layout.transposed, "kernel": kernel}
+    x, values, *scales = types[:-1] if params["stacked"] else types
+    if any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
+        fun = _direct
+    elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, params["layout"]):
+        fun = functools.partial(_natively, kernel)
     else:
-        fun = portable.on_cpu
+        fun = functools.partial(_in_xla, portable.on_cpu)
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 
-mlir.register_lowering(code_dot_p, mlir.lower_fun(portable.direct, multiple_results=False))
+mlir.register_lowering(code_dot_p, mlir.lower_fun(_direct, multiple_results=False))
 mlir.register_lowering(code_dot_p, _lower_cpu, platform="cpu")

@@ -14,6 +14,7 @@ from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import (
     Operand,
     QArray,
+    Stack,
     check_codes,
     codes_of,
     dequantize,
@@ -25,7 +26,7 @@ from jaxquant._array.qarray import (
     split_channel,
     unpacked,
 )
-from jaxquant._array.scheme import format_of
+from jaxquant._array.scheme import CONTRACTING, Scheme, format_of
 from jaxquant._ops import layout, portable
 from jaxquant._ops.bilinear import as_input, bilinear, dot_places, split_adapter, times_channel
 from jaxquant._ops.code_dot import code_dot
@@ -48,13 +49,24 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
     if has_channel_scales(lhs) or has_channel_scales(rhs):
         return _with_channel_scales(lhs, rhs, numbers, precision, dtype)
     left_axes, right_axes = numbers[0]
-    lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
+    fused = _quantizes_rows(rhs, lhs, right_axes) or _quantizes_rows(lhs, rhs, left_axes)
+    if not fused:
+        lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
 
     def on_floats(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.dot_general(a, b, numbers, precision, preferred_element_type=dtype)
 
-    on_codes = functools.partial(_on_codes, numbers=numbers, precision=precision, dtype=dtype)
+    dot = functools.partial(code_dot, precision=precision, quantize=fused)
+    on_codes = functools.partial(_on_codes, numbers=numbers, dot=dot, dtype=dtype)
     return bilinear(on_codes, on_floats, lhs, rhs)
+
+
+def _quantizes_rows(w: Operand, x: Operand, contracted: Axes) -> bool:
+    """Whether `code_dot` itself should quantize x: to int8 rows, for a frozen weight in groups."""
+    if not isinstance(w, QArray) or isinstance(x, QArray) or w._tap is not None:
+        return False
+    grouped = blocks.grouped_axis(w.scale.shape, w.shape) in contracted
+    return grouped and w._meta.activation == Scheme(reduce_axis=CONTRACTING)
 
 
 def _with_adapter(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
@@ -158,8 +170,30 @@ def _scale(q: QArray, shared: Axes) -> jax.Array:
     return _filled(q, q.scale.astype(jnp.float32), shared)
 
 
-def _as_matrix(w: QArray, plan: _Plan) -> tuple[jax.Array, Layout]:
-    """The codes with three axes. They stay packed if that axis ends up whole and innermost."""
+class _Matrix(NamedTuple):
+    """A weight's codes with three axes, and the stack that they can be read from in place."""
+
+    values: jax.Array
+    layout: Layout
+    stack: Stack | None
+
+    def times(self, dot: Any, x: jax.Array, *scales: jax.Array, group: int | None = None) -> Any:
+        form, weight, stack = (
+            self.layout._replace(group_size=group),
+            (self.values, *scales),
+            self.stack,
+        )
+        if stack is not None:
+            count, wholes = len(stack.values), stack[1 : 1 + len(weight)]
+            pairs: list[Any] = list(zip(wholes, weight, strict=True))
+            if all(len(whole) == count and whole.size == count * one.size for whole, one in pairs):
+                stacked = [whole.reshape(count, *one.shape) for whole, one in pairs]
+                return dot(x, *stacked, layout=form, layer=stack.layer)
+        return dot(x, *weight, layout=form)
+
+
+def _as_matrix(w: QArray, plan: _Plan) -> _Matrix:
+    """The codes stay packed if that axis ends up whole and innermost."""
     stored, packed, format = layout.stored_codes(w), packed_axis(w), format_of(w._meta.scheme)
     values, where = stored.codes, None
     if packed is not None:
@@ -171,10 +205,13 @@ def _as_matrix(w: QArray, plan: _Plan) -> tuple[jax.Array, Layout]:
         else:
             values = packing.unpack(values, packed._replace(axis=stored.axes[packed.axis]), format)
     groups = [[stored.axes[axis] for axis in group] for group in plan.stored]
-    return _merged(values, groups), Layout(format, plan.transposed, where)
+    order = [axis for group in groups for axis in group if values.shape[axis] != 1]
+    in_place = values is stored.codes and order == sorted(order)
+    form = Layout(format, plan.transposed, where)
+    return _Matrix(_merged(values, groups), form, stored.stack if in_place else None)
 
 
-def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
+def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.Array:
     # The kernel streams one operand, the weight, past the other: take the larger QArray.
     swap = not isinstance(rhs, QArray) or (isinstance(lhs, QArray) and _larger(lhs, rhs))
     x, w = (rhs, lhs) if swap else (lhs, rhs)
@@ -191,20 +228,24 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, precision: Any, dtype: Any) -
         array = jnp.broadcast_to(array, (*outer_shape, *array.shape[-2:]))
         return array.reshape(math.prod(outer_shape), *array.shape[-2:])
 
-    values, form = _as_matrix(w, plan)
+    matrix = _as_matrix(w, plan)
     working = codes.working_dtype(dtype)
     whole = isinstance(x, QArray) and format_of(x._meta.scheme).is_integer
-    if whole and form.format.is_integer and not (_varies(x, x_summed) or _varies(w, w_summed)):
+    if (
+        whole
+        and matrix.layout.format.is_integer
+        and not (_varies(x, x_summed) or _varies(w, w_summed))
+    ):
         as_columns = lambda param: _merged(param, plan[:3])
         x_zero = jax.tree.map(as_rows, _zero(x, x_summed))
         w_zero = jax.tree.map(as_columns, _zero(w, w_summed))
         x_codes = as_rows(portable.signed(codes_of(x), format_of(x._meta.scheme)))
-        out = _integer_sums(x_codes, x_zero, values, w_zero, form, working)
+        out = _integer_sums(x_codes, x_zero, matrix, w_zero, working)
         out *= (as_rows(_scale(x, x_summed)) * as_columns(_scale(w, w_summed))).astype(working)
     else:
         floats = as_rows(x.dequantize() if isinstance(x, QArray) else x)
         floats = floats.astype(working) if working == jnp.float64 else floats
-        out = _float_sums(floats, w, values, plan, form, precision)
+        out = _float_sums(floats, w, matrix, plan, dot)
 
     # The axes are now (outer, rows, columns); dot_general's are (batch, left, right).
     have = [*plan.outer, *(~axis for axis in rows), *plan.columns]
@@ -220,27 +261,23 @@ def _larger(a: QArray, b: QArray) -> bool:
     return a.size > b.size
 
 
-def _float_sums(
-    x: jax.Array, w: QArray, values: jax.Array, plan: _Plan, form: Layout, precision: Any
-) -> jax.Array:
+def _float_sums(x: jax.Array, w: QArray, matrix: _Matrix, plan: _Plan, dot: Any) -> jax.Array:
     working = codes.working_dtype(x.dtype)
-    dot = functools.partial(code_dot, layout=form, precision=precision)
+    axis, size = blocks.grouped_axis(w.scale.shape, w.shape), group_size(w)
     if not _varies(w, plan.summed):
         arrange = lambda param: _merged(param, plan[:3]).astype(working)
-        out = dot(x, values)
+        out = matrix.times(dot, x)
         if (zero := _zero(w, plan.summed)) is not None:
             out -= x.astype(working).sum(-1, keepdims=True) * arrange(zero)
         return out * arrange(_scale(w, plan.summed))
-    if not _varies(w, plan.columns):
+    if not _varies(w, plan.columns) and axis not in plan.summed:
         arrange = lambda p: _merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
         x = x.astype(working) * arrange(_scale(w, plan.columns))
-        out = dot(x, values)
+        out = matrix.times(dot, x)
         if (zero := _zero(w, plan.columns)) is not None:
             out -= (x * arrange(zero)).sum(-1, keepdims=True)
         return out
     # Groups survive the merge where they lie along its last axis and divide it, or fill it alone.
-    axis = blocks.grouped_axis(w.scale.shape, w.shape)
-    size = group_size(w)
     keep = any(
         group[-1:] == [axis] and (len(group) == 1 or w.shape[group[-1]] % (size or 1) == 0)
         for group in plan.stored[1:]
@@ -251,30 +288,28 @@ def _float_sums(
         for p in (w.scale, w.zero_point)
         if p is not None
     ]
-    return dot(x, values, *scales, layout=form._replace(group_size=size if keep else None))
+    return matrix.times(dot, x, *scales, group=size if keep else None)
 
 
-def _integer_sums(
-    x: jax.Array, x_zero: Any, w: jax.Array, w_zero: Any, form: Layout, dtype: Any
-) -> jax.Array:
+def _integer_sums(x: jax.Array, x_zero: Any, w: _Matrix, w_zero: Any, dtype: Any) -> jax.Array:
     """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats."""
     largest_term = (128 if x_zero is None else 255) * (128 if w_zero is None else 255)
     longest, length = (2**31 - 1) // largest_term, x.shape[2]
     if length > longest:
-        w, form = packing.unpack(w, form.packed, form.format), form._replace(packed=None)
-        axis = 2 if form.transposed else 1
-        cuts = list(range(longest, length, longest))
-        pieces = zip(jnp.split(x, cuts, 2), jnp.split(w, cuts, axis), strict=True)
-        sums = [_integer_sums(a, x_zero, b, w_zero, form, dtype) for a, b in pieces]
+        values = packing.unpack(w.values, w.layout.packed, w.layout.format)
+        form, cuts = w.layout._replace(packed=None), list(range(longest, length, longest))
+        parts = [_Matrix(part, form, None) for part in jnp.split(values, cuts, 1 + form.transposed)]
+        pieces = zip(jnp.split(x, cuts, 2), parts, strict=True)
+        sums = [_integer_sums(a, x_zero, b, w_zero, dtype) for a, b in pieces]
         return sum(sums[1:], sums[0])
     wide = lambda array: array.astype(jnp.int32)
     x_sums = wide(x).sum(-1, keepdims=True, dtype=jnp.int32)
     if x_zero is None:
-        out = code_dot(x, w, layout=form)
+        out = w.times(code_dot, x)
     else:
         # A row of ones gives the weight's column sums without a second pass over it.
         padded = jnp.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=1)
-        out = code_dot(padded, w, layout=form)
+        out = w.times(code_dot, padded)
         out = out[:, :-1] - wide(x_zero) * out[:, -1:]
         x_sums -= wide(x_zero) * length
     if w_zero is not None:

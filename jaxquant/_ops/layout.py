@@ -20,7 +20,8 @@ from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import (
     Meta,
     QArray,
-    Transposed,
+    Source,
+    Stack,
     arrays_of,
     codes_of,
     group_size,
@@ -125,12 +126,32 @@ def transpose(q: QArray, axes: Sequence[int]) -> QArray:
         return result
     stored = stored_codes(q)
     order = tuple(stored.axes[axis] for axis in axes)
-    return rebuild(result, transposed=Transposed(stored.codes, order))
+    return rebuild(result, source=dataclasses.replace(stored, axes=order))
 
 
-def stored_codes(q: QArray) -> Transposed:
+def stored_codes(q: QArray) -> Source:
     """q's codes as they lie in memory, and the transposition that gives `q.values`."""
-    return q._transposed or Transposed(q.values, tuple(range(q.ndim)))
+    return q._source or Source(q.values, tuple(range(q.ndim)))
+
+
+def as_layer(q: QArray, whole: QArray, index: Any) -> QArray:
+    """Records that `q` is a slice of `whole` at an index of its first axis."""
+    if not taps.is_traced(q.values) or not _same_lines(q, whole) or whole.size == 0:
+        return q
+    layer = jnp.clip(index, 0, whole.shape[0] - 1).astype(jnp.int32)
+    stack = Stack(layer, whole.values, whole.scale, whole.zero_point)
+    return rebuild(q, source=Source(q.values, tuple(range(q.ndim)), stack))
+
+
+def _same_lines(a: QArray, b: QArray) -> bool:
+    """Whether the codes of both are packed, if at all, along lines of one length and spacing."""
+    line = lambda q, packed: packed and (packed.length, math.prod(q.shape[packed.axis + 1 :]))
+    return line(a, packed_axis(a)) == line(b, packed_axis(b))
+
+
+def _noting_layer(result: QArray, q: QArray, starts: Sequence[Any]) -> QArray:
+    is_layer = q.ndim > 2 and q.shape[0] > 1 and result.shape == (1, *q.shape[1:])
+    return as_layer(result, q, starts[0]) if is_layer else result
 
 
 @moves_extras
@@ -164,7 +185,11 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     if len(groups) > 1 or q.scale.size < math.prod(after) == q.size:
         return NotImplemented
     follow = lambda p: jnp.broadcast_to(p, before).reshape(after)
-    return rearrange(q, move, follow, functools.partial(_reshape_bytes, q, shape), *groups)
+    result = rearrange(q, move, follow, functools.partial(_reshape_bytes, q, shape), *groups)
+    stored = stored_codes(q)
+    if stored.stack is None or stored.axes != tuple(range(q.ndim)) or not _same_lines(result, q):
+        return result
+    return rebuild(result, source=Source(result.values, tuple(range(len(shape))), stored.stack))
 
 
 def _reshape_bytes(q: QArray, shape: Shape, values: jax.Array, packed: Packed) -> Any:
@@ -232,12 +257,9 @@ def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None)
         corners = replaced(starts, axis, start // count), replaced(limits, axis, -(-limit // count))
         return lax.slice(values, *corners, strides), Packed(axis, limit - start)
 
-    return rearrange(
-        q,
-        lambda x: lax.slice(x, starts, limits, strides),
-        lambda p: lax.slice(p, *([span[i] for span in spans] for i in range(3))),
-        move_bytes,
-    )
+    move = lambda x: lax.slice(x, starts, limits, strides)
+    follow = lambda p: lax.slice(p, *([span[i] for span in spans] for i in range(3)))
+    return _noting_layer(rearrange(q, move, follow, move_bytes), q, starts)
 
 
 @moves_extras
@@ -259,9 +281,8 @@ def dynamic_slice(q: QArray, starts: Sequence[Any], sizes: Shape) -> QArray:
             return None
         return cut(values, starts, replaced(sizes, packed.axis, values.shape[packed.axis])), packed
 
-    return rearrange(
-        q, lambda x: cut(x, starts, sizes), lambda p: cut(p, firsts, counts), move_bytes
-    )
+    move, follow = lambda x: cut(x, starts, sizes), lambda p: cut(p, firsts, counts)
+    return _noting_layer(rearrange(q, move, follow, move_bytes), q, starts)
 
 
 def _divided(index: Any, run: int) -> jax.Array:

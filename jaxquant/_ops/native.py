@@ -5,24 +5,30 @@ import functools
 import os
 import pathlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxquant._array.scales import POWER_OF_TWO, widened
+from jaxquant._ops.portable import Layout, result_dtype
+
 PORTABLE = "portable"
-_KERNELS = ("avx512_vnni", "avx2")  # Best first.
+_KERNELS = ("avx512_vnni", "avx2", "neon")  # Best first.
 _VARIABLE = "JAXQUANT_CPU_KERNEL"
 _LIBRARY = "libjaxquant.so"
 _HANDLERS = {"jaxquant_dot": "JaxquantDot", "jaxquant_quantize_rows": "JaxquantQuantizeRows"}
-_ABI = 1
+_ABI = 2
+# The longest sum for which the kernel converts or quantizes its input.
+_MAX_CONVERTED = 1 << 17
 
 
 def cpu_kernel() -> str:
-    """The kernel that quantized dots use on this CPU: "avx512_vnni", "avx2" or "portable".
+    """The kernel that quantized dots use on this CPU: "avx512_vnni", "avx2", "neon" or "portable".
 
     It is the best one available, unless the environment variable `JAXQUANT_CPU_KERNEL` names
     another. A function that is already compiled keeps the kernel it was compiled with.
@@ -47,11 +53,12 @@ def available_kernels() -> tuple[str, ...]:
         library = _load()
         kernels = [name for name in _KERNELS if library.JaxquantCanRun(name.encode())]
         if not kernels:
-            raise OSError("this CPU lacks AVX2")
+            raise OSError("this CPU has neither AVX2 nor Arm's dot product")
     except OSError as error:
         warnings.warn(
             f"jaxquant is using its portable CPU path, which is about as fast as float32: {error}. "
-            "The native kernel is built by `pip install` on x86-64 when GCC or Clang is present. "
+            "The native kernel is built by `pip install` on x86-64 and 64-bit Arm when GCC or "
+            "Clang is present. "
             f"Set {_VARIABLE}=portable to silence this.",
             stacklevel=2,
         )
@@ -111,11 +118,51 @@ def quantize_rows(x: jax.Array, results: list[Any]) -> Any:
     return jax.ffi.ffi_call("jaxquant_quantize_rows", results)(x.astype(jnp.float32))
 
 
-def dot(x: jax.Array, codes: jax.Array, *, transposed: bool, kernel: str) -> jax.Array:
-    """`code_dot` without scales, for non-empty operands."""
-    integer = x.dtype == jnp.int8
-    shape = (*x.shape[:2], codes.shape[1 if transposed else 2])
-    result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype("int32" if integer else "float32"))
-    call = jax.ffi.ffi_call("jaxquant_dot", result)
-    x = x if integer else x.astype(jnp.float32)
-    return call(x, codes, kernel=kernel, transposed=transposed)  # type: ignore[return-value]
+def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
+    """Whether the kernel has a `code_dot` for these operands."""
+    format, summed = layout.format, 1 + layout.transposed
+    if format.bits == 4:
+        if layout.packed is None or layout.packed.axis != summed or x.dtype == jnp.int8:
+            return False
+        if values.shape[summed - 3] != -(-x.shape[2] // 2) or x.shape[2] > _MAX_CONVERTED:
+            return False
+    elif format.bits != 8 or not format.is_integer or (scales and format.dtype != jnp.int8):
+        return False
+    if not scales:
+        return True
+    size, length = layout.group_size or 0, x.shape[2]
+    grouped = (
+        size >= 8 and size.bit_count() == 1 and scales[0].shape[summed - 3] == -(-length // size)
+    )
+    return grouped and scales[0].shape[-summed] == layout.shape(values)[3 - summed]
+
+
+def dot(
+    x: jax.Array,
+    layer: jax.Array,
+    weight: Sequence[jax.Array],
+    layout: Layout,
+    *,
+    quantize: bool,
+    kernel: str,
+) -> jax.Array:
+    """`code_dot` on one layer of a stack. `quantize` is for 4-bit integers only."""
+    format, (values, *scales) = layout.format, weight
+    shape = (*x.shape[:2], values.shape[2 if layout.transposed else 3])
+    result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype(result_dtype(x.dtype)))
+    if x.dtype == jnp.float16 or (x.dtype == jnp.bfloat16 and x.shape[2] > _MAX_CONVERTED):
+        x = x.astype(jnp.float32)
+    if scales and scales[0].dtype == POWER_OF_TWO:
+        scales[0] = widened(scales[0])
+    return jax.ffi.ffi_call("jaxquant_dot", result)(  # type: ignore[return-value]
+        x,
+        layer,
+        # XLA would copy a bfloat16 array in order to add an axis of length 1.
+        *map(jnp.squeeze, (values, *scales)),
+        kernel=kernel,
+        transposed=layout.transposed,
+        is_unsigned=bool(format.dtype == jnp.uint8),
+        quantize=quantize,
+        group_shift=np.int64((layout.group_size or 0).bit_length() - 1 if scales else 30),
+        levels=np.array(format.levels_by_pattern() if format.bits == 4 else (), np.float32),
+    )

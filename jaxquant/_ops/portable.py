@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     group_size: int | None = None
 
     def shape(self, values: Any) -> tuple[int, ...]:
-        return packing.unpacked_shape(values.shape, self.packed)
+        return packing.unpacked_shape(values.shape[-3:], self.packed)
 
 
 def result_dtype(x_dtype: Any) -> Any:
@@ -47,9 +47,8 @@ def _matrix(values: jax.Array, scales: Any, layout: Layout, dtype: Any) -> jax.A
     format = layout.format
     values = packing.unpack(values, layout.packed, format)
     if not scales:
-        return (signed(values, format) if format.is_integer else format.decode(values)).astype(
-            dtype
-        )
+        levels = signed(values, format) if format == FORMATS["uint8"] else format.decode(values)
+        return levels.astype(dtype)
     working = codes.working_dtype(dtype)
     scale, *zero = (
         blocks.expand(widened(p, working), values.shape, layout.group_size) for p in scales
@@ -69,6 +68,9 @@ def direct(
     x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
 ) -> jax.Array:
     """One dot, fed by a conversion that GPU and TPU compilers fuse into it."""
+    if layout.format.bits == 8 and not layout.format.is_integer:
+        # Accelerators convert float8 themselves, and its levels are then as plain as integers.
+        values, layout = values.astype(x.dtype), layout._replace(format=FORMATS["int8"])
     return _dot(x, _matrix(values, scales, layout, x.dtype), 1 + layout.transposed, precision)
 
 

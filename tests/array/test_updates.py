@@ -63,3 +63,20 @@ def test_an_equinox_module_with_a_function_among_its_leaves():
 def test_an_update_that_does_not_fit_names_the_leaf(trains, update):
     with pytest.raises(ValueError, match=r"params\['w'\].*jq.grad"):
         jq.apply_updates({"w": jq.quantize(jnp.ones(3), requires_grad=trains)}, {"w": update})
+
+
+@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", "float8_e8m0fnu"])
+@pytest.mark.parametrize(("dtype", "symmetric"), [("nf4", True), ("int4", False)])
+def test_narrow_scales_do_not_drift_under_many_small_updates(dtype, symmetric, scale_dtype):
+    scheme = jq.Scheme(
+        dtype, symmetric=symmetric, reduce_axis=0, group_size=32, scale_dtype=scale_dtype
+    )
+    start = jq.quantize(uneven(64, 16), scheme, requires_grad=True)
+
+    def step(q, key):
+        change = 1e-5 * jax.random.normal(jax.random.fold_in(key, 7), q.shape)
+        return jq.apply_updates(q, change, key=key), None
+
+    end = jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 500))[0]
+    assert np.linalg.norm(end - start) < 0.1 * np.linalg.norm(start)
+    assert abs(np.abs(end).max(0).mean() / np.abs(start).max(0).mean() - 1) < 0.01

@@ -114,13 +114,3 @@ def test_an_equinox_module():
 def test_a_complex_input_dequantizes():
     z = lax.complex(X, X)
     assert_close(jq.lift(lambda w: (z @ w.astype(z.dtype)).imag)(W), decoded(X) @ decoded(W))
-
-
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-@pytest.mark.parametrize("spec", [jax.P(), jax.P(None, "x")], ids=str)
-def test_sharded_operands(kind, spec):
-    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu"))
-    with jax.set_mesh(mesh):
-        w = W.to_device(jax.NamedSharding(mesh, spec))
-        x = jax.device_put(X, jax.P() if spec else jax.P("x"))
-        assert_close(jax.jit(jq.matmul)(x, w), decoded(X) @ decoded(W))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pytest
+from flax import nnx
 from matplotlib import pyplot
 from oracles import uneven
 
@@ -76,10 +77,27 @@ def test_masked_logits_and_other_outputs_do_not_disturb_kl(qparams, report):
         }
 
     only = lambda p, ids, **kwargs: masked(p, ids, **kwargs)["logits"]
-    found = jq.compare(only, PARAMS, qparams, DATA, kwargs={"fill": -np.inf}, metric="kl")
-    assert (found.kl, found.snr_db) == pytest.approx((report.kl, report.snr_db), 1e-3)
+    for fill in (-np.inf, -1e4):
+        found = jq.compare(only, PARAMS, qparams, DATA, kwargs={"fill": fill}, metric="kl")
+        assert (found.kl, found.snr_db) == pytest.approx((report.kl, report.snr_db), 1e-3)
     both = lambda p, ids: (features(p, ids), jax.nn.log_softmax(model(p, ids)))
     assert jq.compare(both, PARAMS, qparams, DATA).error == pytest.approx(report.kl, 1e-3)
+
+
+def test_probabilities_give_the_kl_of_their_logits(qparams, report):
+    softmax = lambda p, ids: jax.nn.softmax(model(p, ids))
+    assert jq.compare(softmax, PARAMS, qparams, DATA, metric="kl").kl == pytest.approx(
+        report.kl, 1e-3
+    )
+
+
+def test_nnx_modules_can_stand_for_the_parameters(standard_promotion):
+    layer, x = nnx.Linear(32, 8, rngs=nnx.Rngs(0)), uneven(9, 32)
+    quantized = jq.nnx.quantize(layer, x, recipe="w4a8")
+    report = jq.compare(lambda module, x: module(x), layer, quantized, [(x,)])
+    assert report.error == pytest.approx(
+        float(((quantized(x) - layer(x)) ** 2).sum() / (layer(x) ** 2).sum()), 1e-3
+    )
 
 
 def test_clipped_weights_and_inputs_are_counted():
@@ -117,6 +135,7 @@ def test_it_prints_renders_converts_and_plots(report):
         (lambda q: jq.compare(model, PARAMS, q, ALL), "iterable of batches"),
         (lambda q: jq.compare(model, PARAMS, q, DATA, metric="mse"), "'mse' is not a metric"),
         (lambda q: jq.compare(model, PARAMS, q, DATA, metric=jnp.subtract), "one number"),
+        (lambda q: jq.compare(lambda *a: jnp.log(model(*a)), PARAMS, q, DATA), "NaN on batch 0"),
         (lambda q: jq.compare(lambda *a: model(*a).argmax(), PARAMS, q, DATA), "no float"),
     ],
 )

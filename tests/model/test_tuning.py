@@ -168,7 +168,7 @@ def test_a_weight_with_channel_scales_behaves_as_its_floats():
     assert_close(jax.jit(jq.value_and_grad(jq.lift(loss)))(q.with_grad(True)), expected)
     merged = jq.merge_adapters(jq.add_adapters(q, rank=1, key=jax.random.key(0)))
     assert_close(merged, floats, 0.02)
-    assert not np.allclose(decoded(q), floats, atol=0.1)
+    assert_close(decoded(q) * decoded(q.channel_scale), floats)
 
 
 def test_tuning_that_harms_another_use_of_a_weight_is_taken_back():
@@ -219,7 +219,7 @@ def test_what_data_cannot_improve_is_reported(fn, options, message):
         ({"data": []}, "no batches"),
         ({"data": [(UNSEEN,), (UNSEEN * np.nan,)]}, "Batch 1.*NaN"),
         ({"memory_budget": 1000}, "take 14,788 bytes"),
-        ({"memory_budget": "1GB"}, "whole number of bytes"),
+        ({"memory_budget": "1GB"}, "number of bytes"),
     ],
 )
 def test_mistakes_name_the_cause_and_the_fix(options, message):

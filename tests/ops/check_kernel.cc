@@ -1,51 +1,113 @@
-// Compares the kernel named by RUN with plain loops, on buffers of the exact size.
-#include <algorithm>
+// Compares the kernel named by KERNEL with plain loops, on buffers of the exact size and on
+// threads. Every value is a small whole number or a power of two, so float sums are exact too.
 #include <cstdio>
+#include <cstring>
 #include <random>
+#include <thread>
 #include <vector>
 
-#include "kernel.h"
+#include "schedule.h"
 
 using namespace jaxquant;
 
-alignas(64) static char scratch[kScratchBytes];
+static std::mt19937 chance;
 
-template <class X, class Sum>
-int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool biased) {
-  static std::mt19937 random;
-  std::vector<X> x(m * k);
-  std::vector<uint8_t> w(k * n);
-  std::vector<Sum> out(m * n);
-  // Floats are kept small, so that their sums are exact too.
-  for (X& value : x) value = static_cast<int8_t>(random()) / (sizeof(X) == 1 ? 1 : 8);
-  for (uint8_t& code : w) code = random();
-  const Problem p{x.data(), w.data(), out.data(), m, k, n, k, sizeof(X) == 1, transposed, biased};
-  for (int64_t col = 0; col < n; col += kMaxPanelCols) {
-    RUN(p, {0, m, col, std::min(kMaxPanelCols, n - col)}, scratch);
+// Writes `value`, which `type` holds exactly, and is a power of two if that is float16.
+static void Put(std::vector<char>& to, Type type, float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, 4);
+  if (type == Type::kInt8) bits = static_cast<int>(value);
+  if (type == Type::kBfloat16) bits >>= 16;
+  if (type == Type::kFloat16) bits = bits >> 31 << 15 | ((bits >> 23 & 255) - 112) << 10;
+  const int size = type == Type::kFloat32 ? 4 : type == Type::kInt8 ? 1 : 2;
+  for (int i = 0; i < size; ++i) to.push_back(bits >> 8 * i);
+}
+
+static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles,
+                      bool integer) {
+  const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
+  const bool extreme = chance() % 4 == 0;
+  Problem p{};
+  p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
+  p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
+  p.x_type = integer && !nibbles ? Type::kInt8 : chance() % 2 ? Type::kFloat32 : Type::kBfloat16;
+  p.scale_type =
+      nibbles || !(integer || p.is_unsigned) ? static_cast<Type>(chance() % 4) : Type::kNone;
+  p.group_shift = p.scale_type == Type::kNone || chance() % 6 == 0 ? 30 : 3 + chance() % 6;
+  p.groups = ((k - 1) >> p.group_shift) + 1;
+
+  // A row that the kernel quantizes has a peak of 127, so that its scale is 1.
+  const int lowest = !integer ? -16 : nibbles ? -127 : -128;
+  std::vector<int> x(batch * m * k);
+  std::vector<char> stored_x, stored_scales;
+  for (size_t i = 0; i < x.size(); ++i) {
+    x[i] = extreme || i % k == 0 ? lowest : lowest + static_cast<int>(chance() % (-2 * lowest));
+    Put(stored_x, p.x_type, x[i]);
   }
+  std::vector<uint8_t> w(batch * bytes * n);
+  for (uint8_t& byte : w) byte = !extreme ? chance() : p.is_unsigned ? 0xff : nibbles ? 0x77 : 0x80;
+  const bool affine = p.scale_type != Type::kNone && chance() % 2;
+  std::vector<float> scales(batch * p.groups * n, 1);
+  std::vector<int8_t> zeros(scales.size());
+  for (size_t i = 0; p.scale_type != Type::kNone && i < scales.size(); ++i) {
+    Put(stored_scales, p.scale_type,
+        scales[i] = (chance() % 2 ? 1 : -1) * (chance() % 2 ? 1 : 0.5));
+    if (affine) zeros[i] = (extreme ? 0 : chance() % 16) - 8 * !p.is_unsigned;
+  }
+  float levels[16];
+  for (int i = 0; i < 16; ++i) levels[i] = p.is_unsigned || i < 8 ? i : i - 16;
+  std::vector<uint32_t> out(batch * m * n);
+  stored_x.shrink_to_fit(), stored_scales.shrink_to_fit();
+  p.x = stored_x.data(), p.w = w.data(), p.out = out.data(), p.scales = stored_scales.data();
+  p.zeros = affine ? zeros.data() : nullptr, p.levels = nibbles ? levels : nullptr;
+
+  std::vector<std::thread> threads;
+  MultiplyAll(KERNEL, p, batch,
+              {3, [&](std::function<void()> work) { threads.emplace_back(work); }});
+  for (std::thread& thread : threads) thread.join();
+
   int wrong = 0;
-  for (int64_t i = 0; i < m * n; ++i) {
-    int64_t sum = 0;
-    for (int64_t j = 0; j < k; ++j) {
-      const uint8_t code = transposed ? w[i % n * k + j] : w[j * n + i % n];
-      sum += static_cast<int>(x[i / n * k + j]) * (biased ? code - 128 : static_cast<int8_t>(code));
+  std::vector<double> column(k);
+  for (int64_t b = 0; b < batch; ++b) {
+    for (int64_t col = 0; col < n; ++col) {
+      const auto at = [&](int64_t i, int64_t length) {
+        return b * length * n + (transposed ? col * length + i : i * n + col);
+      };
+      for (int64_t i = 0; i < k; ++i) {
+        const uint8_t byte = w[at(nibbles ? i / 2 : i, bytes)];
+        const double level = nibbles         ? levels[byte >> i % 2 * 4 & 15]
+                             : p.is_unsigned ? byte - 128
+                                             : static_cast<int8_t>(byte);
+        const int64_t group = at(i >> p.group_shift, p.groups);
+        column[i] = (level - zeros[group]) * scales[group];
+      }
+      for (int64_t row = b * m; row < (b + 1) * m; ++row) {
+        double sum = 0;
+        for (int64_t i = 0; i < k; ++i) sum += x[row * k + i] * column[i];
+        float found;
+        std::memcpy(&found, &out[row * n + col], 4);
+        wrong += sum != (p.x_type == Type::kInt8 ? static_cast<int32_t>(out[row * n + col])
+                                                 : double{found});
+      }
     }
-    wrong += out[i] != sum;
   }
   return wrong;
 }
 
 int main() {
   int wrong = 0, products = 0;
+  const auto check = [&](int64_t m, int64_t k, int64_t n) {
+    for (int variant = 0; variant < 8; ++variant, ++products) {
+      wrong += CountWrong(m, k, n, variant & 1, variant & 2, variant & 4);
+    }
+  };
   for (int m : {1, 2, 3, 4, 5, 13}) {
     for (int k : {1, 7, 64, 67, 259, 1031}) {
-      for (int n : {1, 17, 64, 131, 261}) {
-        for (int variant = 0; variant < 4; ++variant, products += 2) {
-          wrong += CountWrong<float, float>(m, k, n, variant & 1, variant & 2);
-          wrong += CountWrong<int8_t, int32_t>(m, k, n, variant & 1, variant & 2);
-        }
-      }
+      for (int n : {1, 17, 64, 131}) check(m, k, n);
     }
   }
+  // Each crosses the edge of a block, a panel or a thread's share.
+  check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
+      check(389, 99, 5);
   std::printf("%d wrong sums in %d products\n", wrong, products);
 }

@@ -14,8 +14,26 @@ inline simde__m512i EmulatedDpbusd(simde__m512i sum, simde__m512i a, simde__m512
   return (simde__m512i)out;
 }
 
+// Lane by lane, for the same reason.
+template <class Lane, class From, class Convert>
+simde__m512i EmulatedWiden(From from, Convert convert) {
+  typedef Lane Narrow __attribute__((vector_size(sizeof(From))));
+  typedef int32_t Wide __attribute__((vector_size(64)));
+  Wide out;
+  for (int i = 0; i < 16; ++i) out[i] = convert(((Narrow)from)[i]);
+  return (simde__m512i)out;
+}
+inline int32_t Same(int32_t lane) { return lane; }
+inline int32_t HalfBits(uint16_t lane) {
+  return _mm_cvtsi128_si32(_mm_castps_si128(_mm_cvtph_ps(_mm_cvtsi32_si128(lane))));
+}
+
 #undef _mm512_shuffle_i32x4
 #undef _mm512_inserti32x4
+#define _mm512_cvtepi8_epi32(v) EmulatedWiden<int8_t>(v, Same)
+#define _mm512_cvtepu16_epi32(v) EmulatedWiden<uint16_t>(v, Same)
+#define _mm512_cvtph_ps(v) EmulatedWiden<uint16_t>(v, HalfBits)
+#define _mm512_permutexvar_epi32 simde_mm512_permutexvar_epi32
 #define __m512i simde__m512i
 #define _mm512_dpbusd_epi32 EmulatedDpbusd
 #define _mm512_castsi128_si512 simde_mm512_castsi128_si512

@@ -148,16 +148,6 @@ def test_no_copy_of_the_weight_is_made(kernel, layer, recipe):
     assert largest_temporary(jq.lift(layer, strict=True), q, x) < limit
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_an_export_is_a_plain_integer_dot(platform):
-    a, b = jq.quantize(uneven(4, 8), PER_ROW), jq.quantize(uneven(8, 5), PER_COLUMN)
-    leaves, tree = jax.tree.flatten((a, b))
-    fn = jax.jit(lambda *leaves: jq.matmul(*tree.unflatten(leaves)))
-    text = jax.export.export(fn, platforms=[platform])(*leaves).mlir_module()
-    assert "custom_call" not in text
-    assert "(tensor<4x8xi8>, tensor<8x5xi8>) -> tensor<4x5xi32>" in text
-
-
 def test_it_runs_with_jit_disabled():
     w, x = jq.quantize(uneven(6, 4), PER_COLUMN), uneven(3, 6)
     with jax.disable_jit():

@@ -9,7 +9,8 @@ import sys
 import jax
 import numpy as np
 import pytest
-from oracles import PER_ROW, assert_close, uneven
+from jax import lax
+from oracles import PER_ROW, assert_close, decoded, largest_temporary, uneven
 
 import jaxquant as jq
 from jaxquant._array.formats import FORMATS
@@ -77,12 +78,81 @@ def test_an_install_with_a_compiler_has_every_kernel_that_the_cpu_can_run():
     assert native.available_kernels() == (*expected, "portable"), "run pip install again"
 
 
-def test_calls_from_several_threads(kernel):
-    x, w, expected = operands((1, 3, 1001, 777), "int8", False)
-    layout = portable.Layout(FORMATS["int8"], False)
+GROUPED = {
+    "w4a8": (
+        jq.Scheme("int4", symmetric=False, group_size=32, reduce_axis=0, scale_dtype="bfloat16"),
+        True,
+    ),
+    "uint4": (jq.Scheme("uint4", symmetric=False, group_size=8, reduce_axis=0), False),
+    "int4": (jq.Scheme("int4", reduce_axis=0), False),
+    "nf4": (jq.Scheme("nf4", group_size=64, reduce_axis=0, scale_dtype="float16"), True),
+    "mxfp4": (
+        jq.Scheme("float4_e2m1fn", group_size=32, reduce_axis=0, scale_dtype="float8_e8m0fnu"),
+        False,
+    ),
+    "int8": (jq.Scheme("int8", group_size=32, reduce_axis=0, scale_dtype="float16"), False),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_and_four_bit_weights_run_natively(kernel, name, transposed):
+    (scheme, int8_inputs), layer = GROUPED[name], lambda w, x: x @ (w.T if transposed else w)
+    weight = jq.Scheme(**vars(scheme) | {"reduce_axis": "contracting"})
+    rule = jq.Rule(
+        "*", weight=weight, activation=jq.Scheme(reduce_axis="contracting") if int8_inputs else None
+    )
+    w, xs = (
+        uneven(*(70, 301)[:: 1 if transposed else -1]),
+        [uneven(3, 301), uneven(9, 301).at[4, 2].set(np.nan)],
+    )
+    q = jq.quantize_params(layer, w, xs[0], recipe=rule)
+    fn = jax.jit(jq.lift(lambda w, xs: [layer(w, x) for x in xs]))
+    assert fn.lower(q, xs).as_text().count("@jaxquant_dot") == 2 * (kernel != "portable")
+    inputs = [decoded(jq.quantize(x, PER_ROW) if int8_inputs else x) for x in xs]
+    assert_close(fn(q, xs), [layer(decoded(q), x) for x in inputs])
+
+
+@pytest.mark.parametrize("recipe", ["w8", "w4", "w4a8"])
+def test_bfloat16_inputs_go_straight_to_the_kernel(kernel, recipe):
+    layer, x = lambda w, x: x @ w, uneven(6, 96, dtype="bfloat16")
+    q = jq.quantize_params(layer, uneven(96, 40, dtype="bfloat16"), x, recipe=recipe)
+    fn = jax.jit(jq.lift(layer))
+    calls = [line for line in fn.lower(q, x).as_text().splitlines() if "@jaxquant_dot" in line]
+    assert ["(tensor<1x6x96xbf16>" in call for call in calls] == [True] * (kernel != "portable")
+    assert fn(q, x).dtype == x.dtype
+    assert_close(fn(q, x), decoded(x) @ decoded(q), 0.02)
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w4a8"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: lax.scan(lambda x, w: (x @ w / 32, None), x, w)[0],
+        lambda w, x: lax.scan(
+            jax.checkpoint(lambda x, w: (x @ w.T / 32, None)), x, w, reverse=True
+        )[0],
+        lambda w, x: lax.fori_loop(0, 3, lambda i, x: x @ w[i] / 32, x),
+        lambda w, x: x @ w[2] @ w[0],
+    ],
+)
+def test_a_layer_is_read_from_its_stack_in_place(kernel, fn, recipe):
+    x = uneven(2, 512)
+    q = jq.quantize_params(fn, uneven(3, 512, 512), x, recipe=recipe)
+    assert_close(jax.jit(jq.lift(fn, strict=True))(q, x), fn(q.dequantize(), x), 0.05)
+    if kernel != "portable":
+        assert largest_temporary(jq.lift(fn), q, x) < q.scale.nbytes / 3 + 4 * x.nbytes
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w4a8", "nf4"])
+def test_calls_from_several_threads(kernel, recipe):
+    layer, x = lambda w, x: x @ w, uneven(3, 1001)
+    q, fn = jq.quantize_params(layer, uneven(1001, 777), x, recipe=recipe), jax.jit(jq.lift(layer))
+    expected = np.asarray(fn(q, x))
+    assert_close(expected, decoded(x) @ decoded(q), 0.02)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        for sums in pool.map(lambda _: np.asarray(code_dot(x, w, layout=layout)), range(64)):
-            np.testing.assert_array_equal(sums, expected)
+        for out in pool.map(lambda _: np.asarray(fn(q, x)), range(64)):
+            np.testing.assert_array_equal(out, expected)
 
 
 def test_an_unknown_kernel_lists_the_choices(monkeypatch):
@@ -104,21 +174,36 @@ for rows in (1, 2):
     assert done.stderr.count("portable CPU path") == 1
 
 
-@pytest.mark.skipif(
-    not (CAN_BUILD and pathlib.Path("/usr/include/simde").is_dir()),
-    reason="needs g++ and SIMDe (libsimde-dev)",
-)
-@pytest.mark.parametrize("name", ["Avx2", "Avx512Vnni"])
-def test_kernels_under_sanitizers_with_avx512_emulated(name, tmp_path):
+X86 = ["-mavx2", "-mfma", "-mf16c"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not CAN_BUILD, reason="needs g++ on x86-64 Linux")
+@pytest.mark.parametrize("name", ["avx2", "avx512_vnni", "neon"])
+def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
+    compiler, flags, runner, env = "g++", [*X86, *SANITIZERS], [], None
     if "avx2" not in native.available_kernels():
-        pytest.skip("the emulation runs on AVX2")
-    source = HERE.parents[1] / "jaxquant/_ops/kernel"
-    command = ["g++", "-std=c++17", "-O1", "-w", "-Wno-psabi", "-mavx2", "-mfma", f"-I{source}"]
-    command += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-DRUN=Run{name}"]
-    if name == "Avx512Vnni":
-        command += ["-include", HERE / "emulate_avx512.h", source / "avx512_vnni.cc"]
-    else:
-        command += [source / "avx2.cc"]
-    subprocess.run([*command, HERE / "check_kernel.cc", "-o", tmp_path / "check"], check=True)
-    done = subprocess.run([tmp_path / "check"], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("0 wrong sums in 1440 products\n", "")
+        pytest.skip("needs AVX2")
+    if name == "neon":
+        compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+        if not (shutil.which(compiler) and shutil.which(runner[0])):
+            pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+        flags, env = (
+            ["-march=armv8.2-a+dotprod", *SANITIZERS],
+            {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]},
+        )
+    elif name == "avx512_vnni" and name in native.available_kernels():
+        flags += [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")]
+    elif name == "avx512_vnni":
+        if not pathlib.Path("/usr/include/simde").is_dir():
+            pytest.skip("needs AVX-512 VNNI, or SIMDe (libsimde-dev) to emulate it")
+        flags += ["-include", HERE / "emulate_avx512.h"]
+    folder = HERE.parents[1] / "jaxquant/_ops/kernel"
+    sources = [folder / f"{stem}.cc" for stem in (name, "schedule", "quantize_rows")]
+    symbol = "k" + name.title().replace("_", "")
+    command = [compiler, "-std=c++17", "-Og", "-w", "-Wno-psabi", "-pthread", f"-I{folder}", *flags]
+    command += [f"-DKERNEL={symbol}", *sources, HERE / "check_kernel.cc", "-o", tmp_path / "check"]
+    subprocess.run(command, check=True)
+    done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
+    assert (done.stdout, done.stderr) == ("0 wrong sums in 1192 products\n", "")

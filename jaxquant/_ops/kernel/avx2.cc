@@ -8,8 +8,14 @@ namespace {
 struct Avx2 {
   typedef float Floats __attribute__((vector_size(32)));
   typedef uint32_t Ints __attribute__((vector_size(32)));
+  typedef int32_t Signed __attribute__((vector_size(32)));
+  // As many 16-bit and 8-bit values as a vector has lanes.
+  using Halves = __m128i;
+  using Quarters = int64_t;
   using Raw = __m256i;
+  using Table = ByteTable<Avx2>;
   static constexpr int kTileVecs = 2;
+  static constexpr bool kUnsignedCodes = true;
 
   // Codes are widened to 16 bits, the even ones and the odd ones. vpmaddubsw would take bytes,
   // but it saturates at the extreme codes.
@@ -26,6 +32,32 @@ struct Avx2 {
     Ints product;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
     return sum;
+  }
+
+  // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
+  static JQ_INLINE uint32_t StartSmall(int low, int high) {
+    return (low & 0xffff) | static_cast<uint32_t>(high) << 16;
+  }
+  static JQ_INLINE Ints MacSmall(Ints sum, Ints w, Ints x) {
+    Ints product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
+    return sum;
+  }
+  static JQ_INLINE Ints FinishSmall(Ints sum) {
+    return (Ints)_mm256_madd_epi16((Raw)sum, _mm256_set1_epi16(1));
+  }
+
+  static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm256_cvtepu16_epi32(v); }
+  static JQ_INLINE Ints WidenSigned(Quarters v) {
+    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(v));
+  }
+  static JQ_INLINE Floats FromFloat16(Halves v) { return _mm256_cvtph_ps(v); }
+  static JQ_INLINE Floats Permute(Floats v, Ints lanes) {
+    return _mm256_permutevar8x32_ps(v, (Raw)lanes);
+  }
+  // Within each 16-byte half.
+  static JQ_INLINE Ints ShuffleBytes(Ints v, Ints bytes) {
+    return (Ints)_mm256_shuffle_epi8((Raw)v, (Raw)bytes);
   }
 
   // Four rows of bytes become quads, within each 16-byte half.
@@ -66,8 +98,6 @@ struct Avx2 {
 
 }  // namespace
 
-void RunAvx2(const Problem& problem, const Block& block, void* scratch) {
-  Run<Avx2>(problem, block, scratch);
-}
+const Kernel kAvx2{Prepare<Avx2>, Multiply<Avx2>};
 
 }  // namespace jaxquant

@@ -9,8 +9,12 @@ namespace {
 struct Avx512Vnni {
   typedef float Floats __attribute__((vector_size(64)));
   typedef uint32_t Ints __attribute__((vector_size(64)));
+  typedef int32_t Signed __attribute__((vector_size(64)));
+  using Halves = __m256i;
+  using Quarters = __m128i;
   using Raw = __m512i;
   static constexpr int kTileVecs = 4;
+  static constexpr bool kUnsignedCodes = true;
 
   // vpdpbusd multiplies whole quads and does not saturate.
   static constexpr int kPlanes = 1;
@@ -19,6 +23,26 @@ struct Avx512Vnni {
   static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
     return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
   }
+
+  static JQ_INLINE uint32_t StartSmall(int low, int high) { return low + high; }
+  static JQ_INLINE Ints MacSmall(Ints sum, Ints w, Ints x) { return Mac(sum, w, x); }
+  static JQ_INLINE Ints FinishSmall(Ints sum) { return sum; }
+
+  static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm512_cvtepu16_epi32(v); }
+  static JQ_INLINE Ints WidenSigned(Quarters v) { return (Ints)_mm512_cvtepi8_epi32(v); }
+  static JQ_INLINE Floats FromFloat16(Halves v) { return (Floats)_mm512_cvtph_ps(v); }
+  static JQ_INLINE Floats Permute(Floats v, Ints lanes) {
+    return (Floats)_mm512_permutexvar_epi32((Raw)lanes, (Raw)v);
+  }
+
+  // One vector holds all 16 levels, and a permute reads only the low four bits of a lane.
+  struct Table {
+    Floats levels;
+    explicit Table(const float* from) : levels(Load<Floats>(from)) {}
+    JQ_INLINE void Look(Ints quads, Floats out[8]) const {
+      JQ_UNROLL for (int p = 0; p < 8; ++p) out[p] = Permute(levels, quads >> 4 * p);
+    }
+  };
 
   static JQ_INLINE void InterleaveBytes(Ints v[4]) {
     const Raw a = _mm512_unpacklo_epi8((Raw)v[0], (Raw)v[1]);
@@ -61,8 +85,6 @@ struct Avx512Vnni {
 
 }  // namespace
 
-void RunAvx512Vnni(const Problem& problem, const Block& block, void* scratch) {
-  Run<Avx512Vnni>(problem, block, scratch);
-}
+const Kernel kAvx512Vnni{Prepare<Avx512Vnni>, Multiply<Avx512Vnni>};
 
 }  // namespace jaxquant

@@ -1,98 +1,51 @@
 // The tiling driver, compiled once per instruction set.
-//
-// Weights travel as *quads*: a 32-bit lane that holds four codes of one output column, consecutive
-// along k. An *arithmetic* spreads a vector of quads over kPlanes operand vectors, and a quad of x
-// over as many 32-bit words, so that a single multiply-accumulate serves every loop below.
-//
-// Nothing here has external linkage or uses a standard template: the linker could otherwise pick
-// an AVX-512 copy of a shared function for a machine that has only AVX2.
 #pragma once
 
-#include <cstring>
-
-#include "kernel.h"
-
-#define JQ_INLINE inline __attribute__((always_inline))
-#define JQ_UNROLL _Pragma("GCC unroll 16")
+#include "operands.h"
 
 namespace jaxquant {
 namespace {
 
-constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-template <class T>
-JQ_INLINE T Load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class Isa>
-struct FloatArithmetic {
-  using X = float;
-  using Word = float;
-  using Vec = typename Isa::Floats;
-  using Ints = typename Isa::Ints;
-  static constexpr int kPlanes = 4;
-  static constexpr bool kUnsignedCodes = false;
-
-  static JQ_INLINE Vec Plane(Ints quads, int p) {
-    typedef int32_t Signed __attribute__((vector_size(sizeof(Ints))));
-    return __builtin_convertvector((Signed)(quads << (24 - 8 * p)) >> 24, Vec);
-  }
-  static JQ_INLINE Word Pack(const X* quad, int p) { return quad[p]; }
-  static JQ_INLINE Vec Mac(Vec sum, Vec w, Vec x) { return sum + w * x; }
-  static Word Offset(const X*, int64_t) { return 0; }
-};
-
-// Codes are made unsigned, as VNNI needs, and the 128 that this adds is taken off again through
-// the sum of x. Sums wrap, so a result is exact whenever it fits in an int32.
-template <class Isa>
-struct IntegerArithmetic : Isa {
-  using X = int8_t;
-  using Word = uint32_t;
-  using Vec = typename Isa::Ints;
-  static constexpr bool kUnsignedCodes = true;
-
-  static Word Offset(const X* x, int64_t k) {
-    Word sum = 0;
-    for (int64_t i = 0; i < k; ++i) sum -= x[i];
-    return sum * 128;
-  }
-};
-
 template <class Isa, class A>
 class Driver {
   using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
   using Vec = typename A::Vec;
+  using Total = typename A::Total;
   using Word = typename A::Word;
-  using X = typename A::X;
-  static constexpr int kLanes = sizeof(Ints) / 4, kBytes = sizeof(Ints), kPlanes = A::kPlanes;
-  static constexpr int kTileRows = 6, kTileVecs = Isa::kTileVecs, kTileCols = kTileVecs * kLanes;
-  // A panel is kSteps multiply-accumulates deep, which covers kDepth values of k.
-  static constexpr int kSteps = 256, kDepth = kSteps * 4 / kPlanes;
-  static constexpr int kStreamDepth = 16384;
-  static_assert((kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
-  static_assert(kStreamRows * (kStreamDepth + kMaxStreamCols) * 4 <= kScratchBytes);
+  static constexpr int kLanes = sizeof(Ints) / 4, kBytes = sizeof(Ints);
+  static constexpr int kPlanes = A::kPlanes, kCodes = A::kCodes;
+  static constexpr int kTileRows = 6, kTileVecs = Isa::kTileVecs;
+  static constexpr bool kScaledSums = A::kGrouped && A::kInteger;
+  // The most multiply-accumulates in a panel's depth.
+  static constexpr int kSteps = 256;
+  static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
+  static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
  public:
   Driver(const Problem& p, const Block& b, void* scratch)
-      : w_(p.w + b.col * (p.transposed ? p.k : 1)),
-        x_(static_cast<const X*>(p.x) + b.row * p.x_stride),
-        out_(static_cast<Word*>(p.out) + b.row * p.n + b.col),
-        scratch_(static_cast<Vec*>(scratch)),
+      : arithmetic_(p),
+        x_(p, b.row),
+        parameters_(p),
+        w_(p.w + b.col * (p.transposed ? p.w_stride : 1)),
+        out_(static_cast<uint32_t*>(b.out) + b.row * p.n + b.col),
+        scratch_(static_cast<char*>(scratch)),
         rows_(b.rows),
+        col_(b.col),
         cols_(b.cols),
-        k_(p.k),
+        first_(b.first / kCodes),
+        end_(CeilDiv(b.first + b.depth, kCodes)),
+        bytes_(CeilDiv(p.k, kCodes / 4)),
         n_(p.n),
-        x_stride_(p.x_stride),
-        transposed_(p.transposed),
-        flip_(p.biased == A::kUnsignedCodes ? 0 : 0x80808080u) {}
+        w_stride_(p.w_stride),
+        groups_(p.groups),
+        span_(A::kGrouped ? Span(p) / kCodes : 1),
+        quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
+        transposed_(p.transposed) {}
 
-  void Run() const {
+  void Run(int64_t m) const {
     static_assert(kStreamRows == 4);
-    switch (rows_) {
+    switch (m) {
       case 1:
         return transposed_ ? StreamDots<1>() : StreamRows<1>();
       case 2:
@@ -102,58 +55,45 @@ class Driver {
       case 4:
         return transposed_ ? StreamDots<4>() : StreamRows<4>();
       default:
-        return Panels();
+        return Panels(m <= kFewRows);
     }
   }
 
  private:
-  static JQ_INLINE Vec Splat(Word word) { return word - Vec{}; }
+  static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
 
-  // Reads no more than `valid` bytes. What fills the rest meets a zero of x, or lands in a
-  // column that is not stored.
-  static JQ_INLINE Ints LoadCodes(const uint8_t* from, int64_t valid) {
-    return __builtin_expect(valid >= kBytes, 1) ? Load<Ints>(from) : LoadPartial(from, valid);
-  }
-  static __attribute__((noinline)) Ints LoadPartial(const uint8_t* from, int64_t valid) {
-    Ints codes{};
-    std::memcpy(&codes, from, valid);
-    return codes;
-  }
-
-  // The quads at row k of kBytes columns of a (k, n) weight; Isa::Unscramble puts them in order.
-  template <bool kWhole>
-  JQ_INLINE void LoadQuads(int64_t k, int64_t col, Ints quads[4]) const {
-    JQ_UNROLL for (int i = 0; i < 4; ++i) {
-      quads[i] = flip_ ^ (kWhole ? Load<Ints>(w_ + (k + i) * n_ + col)
-                                 : LoadCodes(w_ + Min(k + i, k_ - 1) * n_ + col, cols_ - col));
+  // One quad of kBytes columns of a (k, n) weight; Isa::Unscramble puts them in order.
+  JQ_INLINE void LoadQuads(int64_t quad, int64_t col, Ints quads[4]) const {
+    const int64_t k = 4 * quad;
+    if (__builtin_expect(k + 4 <= bytes_ && col + kBytes <= cols_, 1)) {
+      JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = Load<Ints>(w_ + (k + i) * w_stride_ + col);
+    } else {
+      JQ_UNROLL for (int i = 0; i < 4; ++i) {
+        quads[i] = LoadUpTo<Ints>(w_ + Min(k + i, bytes_ - 1) * w_stride_ + col, cols_ - col);
+      }
     }
     Isa::InterleaveBytes(quads);
   }
 
-  // Writes `quads` quads of a row of x, from k on and zero past its end.
-  JQ_INLINE void PackX(int64_t row, int64_t k, int64_t quads, Word* __restrict to,
-                       int64_t quad_stride, int64_t plane_stride) const {
-    const X* __restrict x = x_ + row * x_stride_ + k;
-    const int64_t whole = Min(quads, (k_ - k) / 4);
-    for (int64_t q = 0; q < whole; ++q) {
-      JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-        to[q * quad_stride + p * plane_stride] = A::Pack(x + 4 * q, p);
-      }
+  // Applies what belongs to the whole row of x, and writes up to kLanes results.
+  JQ_INLINE void Write(int64_t row, int64_t col, Total sums, int64_t count) const {
+    if constexpr (kScaledSums) {
+      sums *= Load<float>(x_.Last(row));
+    } else if constexpr (A::kInteger) {
+      if (first_ == 0) sums += *x_.Last(row);
     }
-    for (int64_t q = whole; q < quads; ++q) {
-      X quad[4] = {};
-      for (int64_t i = 4 * q; i < Min(4 * q + 4, k_ - k); ++i) quad[i - 4 * q] = x[i];
-      for (int p = 0; p < kPlanes; ++p) to[q * quad_stride + p * plane_stride] = A::Pack(quad, p);
-    }
+    uint32_t* to = out_ + row * n_ + col;
+    if (count >= kLanes) return Store(to, sums);
+    const Total part = sums;
+    if (count > 0) std::memcpy(to, &part, 4 * count);
   }
 
-  void Store(int64_t row, const Vec* sums) const {
-    const Word offset = A::Offset(x_ + row * x_stride_, k_);
-    const char* from = reinterpret_cast<const char*>(sums);
-    Word* __restrict to = out_ + row * n_;
-    for (int64_t col = 0, cols = cols_; col < cols; ++col) {
-      to[col] = Load<Word>(from + 4 * col) + offset;
-    }
+  static JQ_INLINE Total SumLanes(Total v) {
+    typedef decltype(+v[0]) Four __attribute__((vector_size(16)));
+    const char* lanes = reinterpret_cast<const char*>(&v);
+    Four sum = Load<Four>(lanes);
+    JQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += Load<Four>(lanes + i);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]) - Total{};
   }
 
   // A few rows times an (n, k) weight: dot products along the weight's rows.
@@ -161,199 +101,352 @@ class Driver {
   void StreamDots() const {
     constexpr int kAtOnce = M <= 2 ? 4 : 2;
     const Driver d = *this;  // A local copy stays in registers across the stores.
-    Word* xs = reinterpret_cast<Word*>(scratch_);
-    for (int m = 0; m < M; ++m) {
-      const Word offset = A::Offset(x_ + m * x_stride_, k_);
-      for (int64_t col = 0; col < cols_; ++col) out_[m * n_ + col] = offset;
+    const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
+    float* scales = reinterpret_cast<float*>(scratch_);
+    float* zeros = scales + converted;
+    // Each lane's group, counting from the vector's first. In the last, lanes can pass the end.
+    Ints groups{}, last_groups{};
+    for (int i = 0; A::kGrouped && i < kLanes; ++i) {
+      groups[i] = i >> quad_shift_;
+      last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
     }
-    for (int64_t k = 0; k < k_; k += kStreamDepth) {
-      const int64_t depth = Min(kStreamDepth, k_ - k), vecs = CeilDiv(depth, kBytes);
-      // Planes are padded by one vector so that they do not share cache sets.
-      const int64_t plane = (vecs + 1) * kLanes;
-      for (int m = 0; m < M; ++m) PackX(m, k, vecs * kLanes, xs + m * kPlanes * plane, 1, plane);
-      for (int64_t col = 0; col < d.cols_; col += kAtOnce) {
-        const uint8_t* w[kAtOnce];
-        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) w[r] =
-            d.w_ + Min(col + r, d.cols_ - 1) * d.k_ + k;
-        Vec sums[kAtOnce][M] = {};
-        auto accumulate = [&](int64_t v, int64_t valid) __attribute__((always_inline)) {
-          JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
-            __builtin_prefetch(w[r] + v * kBytes + kAtOnce * d.k_);
-            const Ints quads = d.flip_ ^ LoadCodes(w[r] + v * kBytes, valid);
-            JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-              JQ_UNROLL for (int m = 0; m < M; ++m) {
-                const Vec x = Load<Vec>(xs + (m * kPlanes + p) * plane + v * kLanes);
-                sums[r][m] = A::Mac(sums[r][m], A::Plane(quads, p), x);
-              }
-            }
-          }
-        };
-        for (int64_t v = 0; v < depth / kBytes; ++v) accumulate(v, kBytes);
-        if (depth % kBytes) accumulate(depth / kBytes, depth % kBytes);
-        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
-          JQ_UNROLL for (int m = 0; m < M; ++m) {
-            if (col + r < d.cols_) d.out_[m * d.n_ + col + r] += SumLanes(sums[r][m]);
-          }
+    for (int64_t col = 0; col < d.cols_; col += kAtOnce) {
+      const int64_t count = Min(kAtOnce, d.cols_ - col);
+      if constexpr (A::kGrouped) {
+        const int64_t first = (d.col_ + col) * d.groups_, left = d.n_ * d.groups_ - first;
+        for (int64_t i = 0; i < count * d.groups_ + kLanes; i += kLanes) {
+          const int64_t at = first + Min(i, left);
+          d.parameters_.Prefetch(at + 2 * kAtOnce * d.groups_);
+          Store(scales + i, d.parameters_.Scales(at, left - i));
+          Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
         }
       }
-    }
-  }
-
-  static JQ_INLINE Word SumLanes(Vec v) {
-    typedef Word Four __attribute__((vector_size(16)));
-    const char* lanes = reinterpret_cast<const char*>(&v);
-    Four sum = Load<Four>(lanes);
-    JQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += Load<Four>(lanes + i);
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-  }
-
-  // A few rows times a (k, n) weight: four of its rows at a time are added to sums in the cache.
-  template <int M>
-  void StreamRows() const {
-    const Driver d = *this;
-    const int64_t vecs = CeilDiv(cols_, kBytes) * 4;
-    const int64_t ahead = n_ * 4 * CeilDiv(kPrefetchBytes, 4 * cols_);
-    std::memset(scratch_, 0, M * vecs * kBytes);
-    for (int64_t k = 0; k < d.k_; k += 4) {
-      Word xs[M][kPlanes];
-      JQ_UNROLL for (int m = 0; m < M; ++m) d.PackX(m, k, 1, xs[m], kPlanes, 1);
-      auto accumulate = [&](int64_t col, const Ints quads[4]) __attribute__((always_inline)) {
-        JQ_UNROLL for (int j = 0; j < 4; ++j) {
+      Total totals[kAtOnce][M] = {};
+      auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
+        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+          const int64_t own = Min(r, count - 1);
+          const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
+          __builtin_prefetch(w + kAtOnce * d.w_stride_);
+          Vec planes[kPlanes];
+          d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
           JQ_UNROLL for (int m = 0; m < M; ++m) {
-            Vec& slot = d.scratch_[m * vecs + col / kLanes + j];
-            Vec sum = slot;
+            Vec sum{};
+            if constexpr (!A::kGrouped) sum = totals[r][m];
             JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-              sum = A::Mac(sum, A::Plane(quads[j], p), Splat(xs[m][p]));
+              sum = A::Mac(sum, planes[p], Load<Vec>(d.x_.Planes(m) + (v * kPlanes + p) * kLanes));
             }
-            slot = sum;
+            if constexpr (A::kGrouped) {
+              const int64_t at = own * d.groups_ + (v * kLanes >> d.quad_shift_);
+              const Floats zero = Isa::Permute(Load<Floats>(zeros + at), lanes);
+              const Floats x = Load<Floats>(d.x_.Sums(m) + v * kLanes);
+              totals[r][m] +=
+                  Isa::Permute(Load<Floats>(scales + at), lanes) * (A::Finish(sum) - zero * x);
+            } else {
+              totals[r][m] = sum;
+            }
           }
         }
       };
-      Ints quads[4];
-      int64_t col = 0;
-      for (; k + 4 <= d.k_ && col + kBytes <= d.cols_; col += kBytes) {
-        JQ_UNROLL for (int i = 0; i < 4; ++i)
-            __builtin_prefetch(d.w_ + (k + i) * d.n_ + col + ahead);
-        d.LoadQuads<true>(k, col, quads);
-        accumulate(col, quads);
-      }
-      for (; col < d.cols_; col += kBytes) {
-        d.LoadQuads<false>(k, col, quads);
-        accumulate(col, quads);
-      }
-    }
-    for (int64_t v = 0; v < M * vecs; v += 4) {
-      Ints sums[4];
-      std::memcpy(sums, scratch_ + v, sizeof sums);
-      Isa::Unscramble(sums);
-      std::memcpy(scratch_ + v, sums, sizeof sums);
-    }
-    for (int m = 0; m < M; ++m) Store(m, scratch_ + m * vecs);
-  }
-
-  // Many rows: the weight is unpacked one panel at a time, and every row of x passes over it.
-  void Panels() const {
-    const int64_t vecs = CeilDiv(cols_, kBytes) * 4;
-    Vec* panel = scratch_;
-    Vec* sums = panel + kSteps * vecs;
-    std::memset(sums, 0, rows_ * vecs * kBytes);
-    for (int64_t k = 0; k < k_; k += kDepth) {
-      const int64_t quads = CeilDiv(Min(kDepth, k_ - k), 4), steps = quads * kPlanes;
-      transposed_ ? PackTransposed(k, quads, vecs, panel) : PackPanel(k, quads, panel);
-      for (int64_t row = 0; row < rows_; row += kTileRows) {
-        const int64_t rows = Min(kTileRows, rows_ - row);
-        alignas(64) Word xs[kTileRows * kSteps];
-        for (int m = 0; m < rows; ++m) PackX(row + m, k, quads, xs + m * kSteps, kPlanes, 1);
-        for (int64_t v = 0; v * kLanes < cols_; v += kTileVecs) {
-          Tile<kTileRows>(rows, steps, xs, panel + v * kSteps, sums + row * vecs + v, vecs);
+      for (int64_t v = 0; v < whole; ++v) accumulate(v, kBytes, groups);
+      if (d.bytes_ % kBytes) accumulate(whole, d.bytes_ % kBytes, last_groups);
+      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          if (r < count) d.Write(m, col + r, SumLanes(totals[r][m]), 1);
         }
       }
     }
-    for (int64_t row = 0; row < rows_; ++row) Store(row, sums + row * vecs);
   }
 
-  // A panel holds strips of kTileCols columns, each of kSteps steps of kTileVecs vectors.
-  static JQ_INLINE void Spread(Ints quads, int64_t quad, int64_t vec, Vec* panel) {
-    Vec* to = panel + vec / kTileVecs * kTileVecs * kSteps + vec % kTileVecs;
-    JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-      to[(quad * kPlanes + p) * kTileVecs] = A::Plane(quads, p);
-    }
-  }
-
-  void PackPanel(int64_t first, int64_t count, Vec* panel) const {
-    const Driver d = *this;
-    for (int64_t q = 0, k = first; q < count; ++q, k += 4) {
-      for (int64_t col = 0, v = 0; col < d.cols_; col += kBytes, v += 4) {
-        JQ_UNROLL for (int i = 0; i < 4; ++i) __builtin_prefetch(d.w_ + (k + i + 16) * d.n_ + col);
-        Ints quads[4];
-        const bool whole = k + 4 <= d.k_ && col + kBytes <= d.cols_;
-        whole ? d.LoadQuads<true>(k, col, quads) : d.LoadQuads<false>(k, col, quads);
-        Isa::Unscramble(quads);
-        JQ_UNROLL for (int j = 0; j < 4; ++j) Spread(quads[j], q, v + j, panel);
-      }
-    }
-  }
-
-  void PackTransposed(int64_t first, int64_t count, int64_t vecs, Vec* panel) const {
-    const Driver d = *this;
-    for (int64_t v = 0, col = 0; v < vecs; ++v, col += kLanes) {
-      for (int64_t q = 0, k = first; q < count; q += 4, k += 16) {
-        Ints quads[4];
-        if (col + kLanes <= d.cols_ && k + 16 <= d.k_) {
-          const uint8_t* w = d.w_ + col * d.k_ + k;
-          // Over four turns this fetches one cache line of each of the next kLanes rows.
-          JQ_UNROLL for (int i = 0; i < kLanes; i += 4) {
-            __builtin_prefetch(w + (kLanes + i + q / 4 % 4) * d.k_);
-          }
-          Isa::LoadTransposed(w, d.k_, quads);
-        } else {
-          uint8_t edge[kLanes * 16] = {};
-          for (int64_t r = 0; r < Min(kLanes, d.cols_ - col); ++r) {
-            std::memcpy(edge + r * 16, d.w_ + (col + r) * d.k_ + k, Min(16, d.k_ - k));
-          }
-          Isa::LoadTransposed(edge, 16, quads);
-        }
-        JQ_UNROLL for (int j = 0; j < 4; ++j) Spread(d.flip_ ^ quads[j], q + j, v, panel);
-      }
-    }
-  }
-
-  // The micro-kernel: M x kTileCols sums stay in registers for a panel's whole depth.
+  // A few rows times a (k, n) weight: a span of its rows at a time is added to sums in the cache.
   template <int M>
-  static __attribute__((noinline)) void Tile(int64_t rows, int64_t steps, const Word* xs,
-                                             const Vec* strip, Vec* out, int64_t stride) {
-    if constexpr (M > 1) {
-      if (rows < M) return Tile<M - 1>(rows, steps, xs, strip, out, stride);
-    }
-    Vec sums[M][kTileVecs] = {};
-    for (int64_t s = 0; s < steps; ++s) {
-      JQ_UNROLL for (int m = 0; m < M; ++m) {
-        const Vec x = Splat(xs[m * kSteps + s]);
-        JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
-          sums[m][j] = A::Mac(sums[m][j], strip[s * kTileVecs + j], x);
+  void StreamRows() const {
+    const Driver d = *this;
+    const int64_t vecs = CeilDiv(cols_, kBytes) * 4, span = A::kGrouped ? span_ : 1;
+    const int64_t ahead = w_stride_ * 4 * span * CeilDiv(kPrefetchBytes, 4 * span * cols_);
+    Total* totals = reinterpret_cast<Total*>(scratch_);
+    std::memset(totals, 0, M * vecs * kBytes);
+    for (int64_t first = d.first_; first < d.end_; first += span) {
+      const int64_t end = A::kGrouped ? Min(first + span, d.end_) : first + 1;
+      float x_sums[M] = {};
+      for (int64_t q = first; A::kGrouped && q < end; ++q) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) x_sums[m] += Load<float>(d.x_.Sums(m) + q);
+      }
+      for (int64_t col = 0; col < d.cols_; col += kBytes) {
+        Total* slot = totals + col / kLanes * M;
+        Vec sums[M][4] = {};
+        if constexpr (!A::kGrouped) {
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) sums[i / 4][i % 4] = slot[i];
+        }
+        for (int64_t q = first; q < end; ++q) {
+          JQ_UNROLL for (int i = 0; i < 4; ++i) {
+            __builtin_prefetch(d.w_ + (4 * q + i) * d.w_stride_ + col + ahead);
+          }
+          Ints quads[4];
+          d.LoadQuads(q, col, quads);
+          JQ_UNROLL for (int j = 0; j < 4; ++j) {
+            Vec planes[kPlanes];
+            d.arithmetic_.Spread(quads[j], planes);
+            JQ_UNROLL for (int m = 0; m < M; ++m) {
+              JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
+                sums[m][j] = A::Mac(sums[m][j], planes[p], Splat(d.x_.Planes(m) + q * kPlanes + p));
+              }
+            }
+          }
+        }
+        if constexpr (A::kGrouped) {
+          JQ_UNROLL for (int m = 0; m < M; ++m) Unscramble(sums[m]);
+          const int64_t at = (first >> d.quad_shift_) * d.n_ + d.col_ + col, left = d.cols_ - col;
+          JQ_UNROLL for (int j = 0; j < 4; ++j) {
+            const int64_t skip = Min(j * kLanes, left);
+            if (j % 2 == 0) d.parameters_.Prefetch(at + skip + d.n_);
+            const Floats scale = d.parameters_.Scales(at + skip, left - skip);
+            const Floats zero =
+                ToFloats<Isa>(d.parameters_.Zeros(at + skip, left - skip) + d.arithmetic_.zero);
+            JQ_UNROLL for (int m = 0; m < M; ++m) {
+              slot[4 * m + j] += scale * (A::Finish(sums[m][j]) - zero * x_sums[m]);
+            }
+          }
+        } else {
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = sums[i / 4][i % 4];
         }
       }
     }
-    JQ_UNROLL for (int m = 0; m < M; ++m) {
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) out[m * stride + j] += sums[m][j];
+    for (int64_t col = 0; col < cols_; col += kBytes) {
+      for (int m = 0; m < M; ++m, totals += 4) {
+        if constexpr (!A::kGrouped) Unscramble(totals);
+        for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+      }
     }
+  }
+
+  static JQ_INLINE void Unscramble(Vec v[4]) {
+    Ints bits[4] = {(Ints)v[0], (Ints)v[1], (Ints)v[2], (Ints)v[3]};
+    Isa::Unscramble(bits);
+    JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (Vec)bits[j];
+  }
+
+  // A piece of the weight, unpacked: strips of kTileVecs vectors, each `steps` deep. For grouped
+  // codes each strip also has its scales and zero points, for each span.
+  struct Panel {
+    int64_t first, quads, col, vecs, steps;
+    Vec* planes;
+    Floats* scales;
+    Ints* zeros;
+
+    JQ_INLINE int64_t At(int64_t step, int64_t vec) const {
+      return (vec / kTileVecs * steps + step) * kTileVecs + vec % kTileVecs;
+    }
+    JQ_INLINE int64_t SpanAt(int64_t span, int64_t vec) const {
+      return (vec / kTileVecs * (steps / kPlanes) + span) * kTileVecs + vec % kTileVecs;
+    }
+  };
+
+  // More rows: the weight is unpacked one panel at a time, and every row of x passes over it.
+  // Meanwhile the multiplications hide the fetching of what comes next.
+  void Panels(bool few) const {
+    const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4, vecs = few ? 4 : all_vecs;
+    const int64_t quads = !few ? kSteps / kPlanes : transposed_ ? Max(16, 64 / kPlanes) : 16;
+    const int64_t across = all_vecs / vecs, down = CeilDiv(end_, quads), width = vecs * kLanes;
+    Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
+    panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
+    panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
+    Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
+    std::memset(totals, 0, rows_ * all_vecs * kBytes);
+
+    // Panels go in the order of memory.
+    Prefetcher next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
+                    w_stride_);
+    for (int64_t unit = 0; unit < across * down; ++unit) {
+      panel.first = (transposed_ ? unit % down : unit / across) * quads;
+      panel.col = (transposed_ ? unit / down : unit % across) * width;
+      panel.quads = Min(quads, end_ - panel.first);
+      if (transposed_ && !few)
+        next = Prefetcher(w_, 4 * (panel.first + quads), 4 * quads, w_stride_);
+      if constexpr (A::kGrouped) LoadParameters(panel);
+      transposed_ ? PackTransposed(panel) : Pack(panel);
+      const int64_t steps =
+          (kScaledSums ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
+      int64_t lines = CeilDiv(panel.quads * 4 * width, 64);
+      for (int64_t row = 0; row < rows_; row += kTileRows) {
+        for (int64_t v = 0; v < vecs && panel.col + v * kLanes < cols_; v += kTileVecs) {
+          const Work work{x_.Planes(row) + panel.first * kPlanes,
+                          x_.Sums(row) + panel.first / span_,
+                          x_.stride(),
+                          steps,
+                          span_ * kPlanes,
+                          panel.planes + panel.At(0, v),
+                          panel.scales + panel.SpanAt(0, v),
+                          totals + (panel.col / kLanes + v) * rows_ + row * kTileVecs};
+          const int64_t rows = Min(kTileRows, rows_ - row);
+          lines > 0 ? Tile<kTileRows, true>(rows, work, next)
+                    : Tile<kTileRows, false>(rows, work, next);
+          lines -= steps * kFetches;
+        }
+      }
+    }
+    for (int64_t row = 0; row < rows_; ++row) {
+      for (int64_t v = 0; v * kLanes < cols_; ++v) {
+        const Total sums = totals[(v / kTileVecs * rows_ + row) * kTileVecs + v % kTileVecs];
+        Write(row, v * kLanes, sums, cols_ - v * kLanes);
+      }
+    }
+  }
+
+  void LoadParameters(const Panel& panel) const {
+    const int64_t stride = transposed_ ? groups_ : 1;
+    for (int64_t span = 0; span * span_ < panel.quads; ++span) {
+      const int64_t group = (panel.first + span * span_) >> quad_shift_;
+      for (int64_t v = 0; v < panel.vecs; ++v) {
+        const int64_t col = Min(panel.col + v * kLanes, cols_ - 1);
+        const int64_t at = (col_ + col) * stride + group * (transposed_ ? 1 : n_);
+        if (!transposed_ && v % 2 == 0)
+          parameters_.Prefetch(at + (panel.quads >> quad_shift_) * n_);
+        panel.scales[panel.SpanAt(span, v)] = parameters_.Scales(at, cols_ - col, stride);
+        const Ints zero = parameters_.Zeros(at, cols_ - col, stride) + arithmetic_.zero;
+        panel.zeros[panel.SpanAt(span, v)] =
+            kScaledSums ? (kNibbleLift - zero) * 0x01010101 : (Ints)ToFloats<Isa>(zero);
+      }
+    }
+  }
+
+  JQ_INLINE void Place(Ints quads, int64_t quad, int64_t vec, const Panel& panel) const {
+    Vec planes[kPlanes];
+    arithmetic_.Spread(quads, planes);
+    if constexpr (A::kGrouped) {
+      const int64_t at = panel.SpanAt(quad >> __builtin_ctzll(span_), vec);
+      JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
+        if constexpr (A::kInteger) {
+          planes[p] += panel.zeros[at];
+        } else {
+          planes[p] = (planes[p] - (Floats)panel.zeros[at]) * panel.scales[at];
+        }
+      }
+    }
+    Vec* to = panel.planes + panel.At(quad * kPlanes, vec);
+    JQ_UNROLL for (int p = 0; p < kPlanes; ++p) to[p * kTileVecs] = planes[p];
+  }
+
+  // Both fill whole spans. The quads past the end meet zeros of x.
+  void Pack(const Panel panel) const {
+    const Driver d = *this;
+    for (int64_t q = 0, count = CeilDiv(panel.quads, span_) * span_; q < count; ++q) {
+      for (int64_t v = 0; v < panel.vecs; v += 4) {
+        Ints quads[4];
+        d.LoadQuads(panel.first + q, panel.col + v * kLanes, quads);
+        Isa::Unscramble(quads);
+        JQ_UNROLL for (int j = 0; j < 4; ++j) d.Place(quads[j], q, v + j, panel);
+      }
+    }
+  }
+
+  void PackTransposed(const Panel panel) const {
+    const Driver d = *this;
+    for (int64_t v = 0, col = panel.col; v < panel.vecs; ++v, col += kLanes) {
+      for (int64_t q = 0; q < panel.quads; q += 16) {
+        // Whole lines are copied first: rows of a weight often share a cache set, and would evict
+        // each other between reads.
+        Ints lines[kLanes][64 / kBytes];
+        const int64_t k = 4 * (panel.first + q);
+        const bool whole = col + kLanes <= d.cols_ && k + 64 <= d.bytes_;
+        JQ_UNROLL for (int r = 0; r < kLanes; ++r) {
+          if (__builtin_expect(whole, 1)) {
+            JQ_UNROLL for (int i = 0; i < 64 / kBytes; ++i) {
+              lines[r][i] = Load<Ints>(d.w_ + (col + r) * d.w_stride_ + k + i * kBytes);
+            }
+          } else {
+            std::memset(lines[r], 0, 64);
+            std::memcpy(lines[r], d.w_ + Min(col + r, d.cols_ - 1) * d.w_stride_ + k,
+                        Min(64, d.bytes_ - k));
+          }
+        }
+        for (int i = 0; i < 16 && q + i < panel.quads; i += 4) {
+          Ints quads[4];
+          Isa::LoadTransposed(reinterpret_cast<const uint8_t*>(lines) + 4 * i, 64, quads);
+          JQ_UNROLL for (int j = 0; j < 4; ++j) d.Place(quads[j], q + i + j, v, panel);
+        }
+      }
+    }
+  }
+
+  struct Work {
+    const uint32_t *x, *starts;
+    int64_t x_stride, steps, span_steps;
+    const Vec* strip;
+    const Floats* scales;
+    Total* totals;
+  };
+
+  // The cache lines that a tile fetches at each step.
+  static constexpr int kFetches = kBytes == 64 && kPlanes == 1 ? 2 : 1;
+
+  // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.
+  template <int M, bool kFetch>
+  static __attribute__((noinline)) void Tile(int64_t rows, const Work& given, Prefetcher& next) {
+    if constexpr (M > 1) {
+      if (rows < M) return Tile<M - 1, kFetch>(rows, given, next);
+    }
+    const Work work = given;
+    Prefetcher ahead = next;
+    const int64_t run = kScaledSums ? work.span_steps : work.steps;
+    for (int64_t s = 0, span = 0; s < work.steps; ++span) {
+      Vec sums[M][kTileVecs];
+      JQ_UNROLL for (int m = 0; m < M; ++m) {
+        const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
+        JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) sums[m][j] = start;
+      }
+      const int64_t end = s + run;
+      do {
+        JQ_UNROLL for (int i = 0; i < kFetch * kFetches; ++i) ahead.Next();
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          const Vec x = Splat(work.x + m * work.x_stride + s);
+          JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+            sums[m][j] = A::Mac(sums[m][j], work.strip[s * kTileVecs + j], x);
+          }
+        }
+      } while (++s < end);
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          Total sum = A::Finish(sums[m][j]);
+          if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
+          work.totals[m * kTileVecs + j] += sum;
+        }
+      }
+    }
+    if (kFetch) next = ahead;
   }
 
   static constexpr int64_t kPrefetchBytes = 4096;
 
+  A arithmetic_;
+  Rows<Isa, A> x_;
+  Parameters<Isa> parameters_;
   const uint8_t* w_;
-  const X* x_;
-  Word* out_;
-  Vec* scratch_;
-  int64_t rows_, cols_, k_, n_, x_stride_;
+  uint32_t* out_;
+  char* scratch_;
+  int64_t rows_, col_, cols_;
+  int64_t first_, end_;  // In quads, as span_ is
+  int64_t bytes_;        // Along k
+  int64_t n_, w_stride_, groups_, span_;
+  int quad_shift_;  // From a quad to its group
   bool transposed_;
-  uint32_t flip_;  // Turns stored codes into the signedness that the arithmetic takes.
 };
 
 template <class Isa>
-void Run(const Problem& problem, const Block& block, void* scratch) {
-  if (problem.integer) return Driver<Isa, IntegerArithmetic<Isa>>(problem, block, scratch).Run();
-  Driver<Isa, FloatArithmetic<Isa>>(problem, block, scratch).Run();
+void Prepare(const Problem& p, int64_t row, void* scratch) {
+  if (p.levels && p.integer) return Rows<Isa, IntegerNibbles<Isa>>(p, 0).Prepare(p, row, scratch);
+  if (p.levels) return Rows<Isa, FloatNibbles<Isa>>(p, 0).Prepare(p, row, scratch);
+  if (p.integer) return Rows<Isa, IntegerBytes<Isa>>(p, 0).Prepare(p, row, scratch);
+  if (p.scales) return Rows<Isa, FloatBytes<Isa, true>>(p, 0).Prepare(p, row, scratch);
+  Rows<Isa, FloatBytes<Isa, false>>(p, 0).Prepare(p, row, scratch);
+}
+
+template <class Isa>
+void Multiply(const Problem& p, const Block& b, void* scratch) {
+  if (p.levels && p.integer) return Driver<Isa, IntegerNibbles<Isa>>(p, b, scratch).Run(p.m);
+  if (p.levels) return Driver<Isa, FloatNibbles<Isa>>(p, b, scratch).Run(p.m);
+  if (p.integer) return Driver<Isa, IntegerBytes<Isa>>(p, b, scratch).Run(p.m);
+  if (p.scales) return Driver<Isa, FloatBytes<Isa, true>>(p, b, scratch).Run(p.m);
+  Driver<Isa, FloatBytes<Isa, false>>(p, b, scratch).Run(p.m);
 }
 
 }  // namespace

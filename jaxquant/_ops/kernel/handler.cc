@@ -1,13 +1,14 @@
-// The XLA FFI handlers. They check a call, cut a dot into blocks, and share them over XLA's
-// threads.
+// The XLA FFI handlers. They check a call, and run it on XLA's threads.
 #include <algorithm>
-#include <atomic>
-#include <memory>
 #include <string_view>
-#include <thread>
 #include <utility>
 
-#include "kernel.h"
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+#include "schedule.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxquant {
@@ -16,133 +17,114 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Null unless this CPU and its operating system can run the kernel.
-Kernel* FindKernel(std::string_view name) {
+const Kernel* FindKernel(std::string_view name) {
+#if defined(__x86_64__)
+  // Every CPU with AVX2 also has F16C, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool vnni = avx2 && __builtin_cpu_supports("avx512f") &&
                     __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx512_vnni" && vnni) return RunAvx512Vnni;
-  if (name == "avx2" && avx2) return RunAvx2;
+  if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
+  if (name == "avx2" && avx2) return &kAvx2;
+#elif defined(__linux__)
+  if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
+#elif defined(__APPLE__)
+  if (name == "neon") return &kNeon;
+#endif
   return nullptr;
 }
 
-// Below this many multiply-accumulates a thread, waking another costs more than it saves.
-constexpr int64_t kWorkPerThread = 1 << 18;
+Pool PoolOf(ffi::ThreadPool& pool) {
+  return {std::max<int64_t>(pool.num_threads(), 1),
+          [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+}
 
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+Type TypeOf(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return Type::kFloat32;
+    case ffi::BF16:
+      return Type::kBfloat16;
+    case ffi::F16:
+      return Type::kFloat16;
+    case ffi::S8:
+      return Type::kInt8;
+    default:
+      return Type::kNone;
+  }
+}
 
-class Job {
- public:
-  Job(Kernel* kernel, const Problem& p, int64_t batch, int64_t threads) : kernel_(kernel), p_(p) {
-    threads = std::clamp<int64_t>(batch * p.m * p.k * p.n / kWorkPerThread, 1, threads);
-    row_blocks_ = CeilDiv(p.m, kMaxRows);
-    rows_ = CeilDiv(p.m, row_blocks_);
-    // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
-    // on the shape alone, which keeps float sums the same for any number of threads.
-    const bool by_rows = p.m <= kStreamRows && !p.transposed;
-    const int64_t parts = by_rows && batch == 1 ? std::clamp<int64_t>(p.k / 192, 1, 16) : 1;
-    depth_ = CeilDiv(CeilDiv(p.k, parts), 4) * 4;
-    parts_ = CeilDiv(p.k, depth_);
-    if (parts_ > 1) partial_.reset(new char[(parts_ - 1) * p.m * p.n * 4]);
+bool HoldsBytes(const ffi::AnyBuffer& buffer) {
+  return buffer.element_type() == ffi::S8 || buffer.element_type() == ffi::U8;
+}
 
-    const int64_t others = batch * row_blocks_ * parts_, shares = CeilDiv(threads, others);
-    const int64_t fewest = CeilDiv(p.n, by_rows ? kMaxStreamCols : kMaxPanelCols);
-    cols_ = CeilDiv(CeilDiv(p.n, CeilDiv(fewest, shares) * shares), kColumnUnit) * kColumnUnit;
-    col_blocks_ = CeilDiv(p.n, cols_);
-    tasks_ = others * col_blocks_;
-    helpers_ = std::min(threads, tasks_) - 1;
+ffi::Error Refusal(const char* why) {
+  return ffi::Error::InvalidArgument(std::string("jaxquant: ") + why);
+}
+
+// x is (batch, m, k). `weight` is the codes, and then any scales and zero points; each holds
+// (layers, batch, rows, columns) elements, and `layer` picks one without a copy. `levels` is empty
+// for 8-bit codes.
+ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> layer,
+               ffi::RemainingArgs weight, ffi::Result<ffi::AnyBuffer> out,
+               std::string_view kernel_name, bool transposed, bool is_unsigned, bool quantize,
+               int64_t group_shift, ffi::Span<const float> levels) {
+  const Kernel* kernel = FindKernel(kernel_name);
+  if (!kernel) return Refusal("this CPU cannot run the kernel");
+  const auto xs = x.dimensions(), os = out->dimensions();
+  const bool nibbles = levels.size() == 16;
+  if (xs.size() != 3 || os.size() != 3 || os[0] != xs[0] || os[1] != xs[1] || !x.element_count() ||
+      !out->element_count() || weight.size() < 1 || weight.size() > 3 ||
+      (!nibbles && (levels.size() || quantize)) || group_shift < 3 || group_shift > 30) {
+    return Refusal("the kernel's operands do not fit each other");
   }
 
-  int64_t helpers() const { return helpers_; }
+  Problem p{};
+  p.m = xs[1], p.k = xs[2], p.n = os[2];
+  p.x = x.untyped_data(), p.x_type = TypeOf(x), p.out = out->untyped_data();
+  p.integer = quantize || p.x_type == Type::kInt8;
+  p.transposed = transposed, p.is_unsigned = is_unsigned;
+  p.levels = nibbles ? levels.begin() : nullptr;
+  p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
+  const bool given = p.x_type == Type::kInt8, converted = nibbles || p.x_type == Type::kBfloat16;
+  if (p.x_type == Type::kNone || p.x_type == Type::kFloat16 ||
+      (given && (nibbles || weight.size() > 1)) ||
+      out->element_type() != (given ? ffi::S32 : ffi::F32) || (converted && p.k > kMaxConverted)) {
+    return Refusal("the kernel does not take this input");
+  }
 
-  // Runs blocks until none is left. A helper that starts late finds none, and touches no buffer.
-  void Work() {
-    for (int64_t task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < tasks_;) {
-      const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
-      const int64_t col = digit(col_blocks_) * cols_, row = digit(row_blocks_) * rows_;
-      const int64_t part = digit(parts_), batch = task, k = part * depth_;
-      Problem p = p_;
-      p.x = static_cast<const char*>(p.x) + (batch * p.m * p.k + k) * (p.integer ? 1 : 4);
-      p.w += (batch * p.k + k) * p.n;
-      p.out = part ? &partial_[(part - 1) * p.m * p.n * 4]
-                   : static_cast<char*>(p.out) + batch * p.m * p.n * 4;
-      p.k = std::min(depth_, p.k - k);
-      kernel_(p, {row, std::min(rows_, p.m - row), col, std::min(cols_, p.n - col)}, Scratch());
-      done_.fetch_add(1, std::memory_order_release);
+  const int64_t bytes = nibbles ? (p.k + 1) / 2 : p.k;
+  p.w_stride = transposed ? bytes : p.n;
+  for (size_t i = 0; i < weight.size(); ++i) {
+    const auto buffer = weight.get<ffi::AnyBuffer>(i);
+    if (!buffer.has_value()) return buffer.error();
+    const Type type = TypeOf(*buffer);
+    const int64_t size = xs[0] * p.n * (i ? p.groups : bytes), count = buffer->element_count();
+    if (count == 0 || count % size ||
+        (i == 1 ? type == Type::kNone || type == Type::kInt8 : !HoldsBytes(*buffer))) {
+      return Refusal("the kernel's weight does not fit its input");
     }
+    const int64_t layers = count / size;
+    const int64_t index = std::clamp<int64_t>(*layer.typed_data(), 0, layers - 1);
+    const auto* data = static_cast<const uint8_t*>(buffer->untyped_data()) +
+                       index * (buffer->size_bytes() / layers);
+    if (i == 0) p.w = data;
+    if (i == 1) p.scales = data, p.scale_type = type;
+    if (i == 2) p.zeros = reinterpret_cast<const int8_t*>(data);
   }
-
-  // Waits only for blocks that are already running, so a busy pool cannot deadlock it.
-  void Finish() const {
-    while (done_.load(std::memory_order_acquire) < tasks_) std::this_thread::yield();
-    p_.integer ? AddParts<uint32_t>() : AddParts<float>();
-  }
-
- private:
-  template <class Sum>
-  void AddParts() const {
-    const int64_t size = p_.m * p_.n;
-    Sum* out = static_cast<Sum*>(p_.out);
-    const Sum* from = reinterpret_cast<const Sum*>(partial_.get());
-    for (int64_t part = 1; part < parts_; ++part, from += size) {
-      for (int64_t i = 0; i < size; ++i) out[i] += from[i];
-    }
-  }
-
-  static void* Scratch() {
-    struct alignas(64) Memory {
-      char bytes[kScratchBytes];
-    };
-    thread_local const std::unique_ptr<Memory> memory(new Memory);
-    return memory.get();
-  }
-
-  Kernel* kernel_;
-  Problem p_;
-  int64_t rows_, cols_, depth_, row_blocks_, col_blocks_, parts_, tasks_, helpers_;
-  std::unique_ptr<char[]> partial_;  // The sums of every part but the first
-  std::atomic<int64_t> next_{0}, done_{0};
-};
-
-ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
-               ffi::Result<ffi::AnyBuffer> out, std::string_view kernel_name, bool transposed) {
-  Kernel* kernel = FindKernel(kernel_name);
-  if (!kernel) return ffi::Error::InvalidArgument("jaxquant: this CPU cannot run the kernel");
-
-  const bool integer = x.element_type() == ffi::S8, biased = w.element_type() == ffi::U8;
-  if (!(integer || x.element_type() == ffi::F32) || !(biased || w.element_type() == ffi::S8) ||
-      out->element_type() != (integer ? ffi::S32 : ffi::F32)) {
-    return ffi::Error::InvalidArgument("jaxquant: the kernel does not take these dtypes");
-  }
-  const auto xs = x.dimensions(), ws = w.dimensions(), os = out->dimensions();
-  if (xs.size() != 3 || ws.size() != 3 || os.size() != 3 || ws[0] != xs[0] || os[0] != xs[0] ||
-      os[1] != xs[1] || ws[transposed ? 2 : 1] != xs[2] || ws[transposed ? 1 : 2] != os[2] ||
-      x.element_count() == 0 || w.element_count() == 0) {
-    return ffi::Error::InvalidArgument("jaxquant: the kernel's operands do not fit each other");
-  }
-
-  const auto* codes = static_cast<const uint8_t*>(w.untyped_data());
-  const Problem problem{
-      x.untyped_data(), codes, out->untyped_data(), xs[1], xs[2], os[2], xs[2], integer,
-      transposed,       biased};
-  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
-  const auto job = std::make_shared<Job>(kernel, problem, xs[0], threads);
-  for (int64_t i = 0; i < job->helpers(); ++i) pool.Schedule([job] { job->Work(); });
-  job->Work();
-  job->Finish();
+  MultiplyAll(*kernel, p, xs[0], PoolOf(pool));
   return ffi::Error::Success();
 }
 
-ffi::Error QuantizeRows(ffi::Buffer<ffi::F32> x, ffi::ResultBuffer<ffi::S8> codes,
-                        ffi::ResultBuffer<ffi::F32> scales) {
+ffi::Error QuantizeRows(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> x,
+                        ffi::ResultBuffer<ffi::S8> codes, ffi::ResultBuffer<ffi::F32> scales) {
   const size_t rows = scales->element_count(), size = x.element_count();
-  if (!FindKernel("avx2") || rows == 0 || size % rows || codes->element_count() != size) {
-    return ffi::Error::InvalidArgument("jaxquant: these rows cannot be quantized natively");
+  if (!(FindKernel("avx2") || FindKernel("neon")) || rows == 0 || size == 0 || size % rows ||
+      codes->element_count() != size) {
+    return Refusal("these rows cannot be quantized natively");
   }
-  for (size_t row = 0, length = size / rows; row < rows; ++row) {
-    scales->typed_data()[row] =
-        QuantizeRow(x.typed_data() + row * length, length, codes->typed_data() + row * length);
-  }
+  QuantizeAll(x.typed_data(), rows, size / rows, codes->typed_data(), scales->typed_data(),
+              PoolOf(pool));
   return ffi::Error::Success();
 }
 
@@ -152,7 +134,7 @@ ffi::Error QuantizeRows(ffi::Buffer<ffi::F32> x, ffi::ResultBuffer<ffi::S8> code
 #pragma GCC visibility push(default)
 
 // Raised, here and in native.py, whenever the handler's contract changes.
-extern "C" int JaxquantAbi() { return 1; }
+extern "C" int JaxquantAbi() { return 2; }
 
 extern "C" int JaxquantCanRun(const char* name) { return jaxquant::FindKernel(name) != nullptr; }
 
@@ -160,13 +142,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantDot, jaxquant::Dot,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::AnyBuffer>()
-                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
+                                  .RemainingArgs()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attr<std::string_view>("kernel")
-                                  .Attr<bool>("transposed"));
+                                  .Attr<bool>("transposed")
+                                  .Attr<bool>("is_unsigned")
+                                  .Attr<bool>("quantize")
+                                  .Attr<int64_t>("group_shift")
+                                  .Attr<xla::ffi::Span<const float>>("levels"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantQuantizeRows, jaxquant::QuantizeRows,
                               xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::Buffer<xla::ffi::F32>>()
                                   .Ret<xla::ffi::Buffer<xla::ffi::S8>>()
                                   .Ret<xla::ffi::Buffer<xla::ffi::F32>>());

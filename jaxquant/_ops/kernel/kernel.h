@@ -1,4 +1,4 @@
-// What the XLA handler and the per-instruction-set kernels agree on.
+// What the scheduler and the per-instruction-set kernels agree on.
 #pragma once
 
 #include <cstddef>
@@ -6,38 +6,61 @@
 
 namespace jaxquant {
 
-// out[m, n] = sum over k of x[m, k] * w[k, n], all row-major. There are no scales here:
-// XLA fuses those into the operations on either side.
+enum class Type { kNone, kFloat32, kBfloat16, kFloat16, kInt8 };
+
+// out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.
+//
+// Codes of 4 bits are packed along k, low half first. Scales and zero points are for groups along
+// k; any others are left to XLA, which fuses them into the operations on either side.
 struct Problem {
-  const void* x;  // float, or int8 when `integer`
-  const uint8_t* w;
-  void* out;  // float, or int32 when `integer`
   int64_t m, k, n;
-  int64_t x_stride;  // More than k when this is one part of a longer sum
+  const void* x;
+  Type x_type;
+  // Whether x is multiplied as int8. With 4-bit codes it is a float, which the kernel quantizes.
   bool integer;
-  bool transposed;  // w is stored (n, k)
-  bool biased;      // w is uint8 and stands for its value less 128
+  const uint8_t* w;
+  int64_t w_stride;  // Bytes from one stored row to the next
+  bool transposed;   // w is stored (n, k), and its scales (n, groups)
+  bool is_unsigned;  // An unsigned 8-bit code stands for its value less 128
+  void* out;         // int32 for an int8 x, and otherwise float
+
+  const float* levels;  // What each 4-bit pattern stands for; null for 8-bit codes
+  const void* scales;
+  Type scale_type;
+  const int8_t* zeros;  // May be null
+  int group_shift;      // A group is 2^group_shift codes, at least 8
+  int64_t groups;
+
+  // x as the kernel's `prepare` leaves it.
+  uint32_t* rows;
+  int64_t row_words;
 };
 
-// The part of the output that one task computes.
+// The part of the product that one task computes, and the (m, n) matrix that takes its sums.
 struct Block {
-  int64_t row, rows, col, cols;
+  int64_t row, rows, col, cols, first, depth;
+  void* out;
 };
 
-// Up to this many rows the weight is used straight from memory. With more, it pays to
-// repack it into cache-sized panels.
-constexpr int64_t kStreamRows = 4;
-// The largest blocks that a kernel accepts.
-constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStreamCols = 4096;
-// A multiple of every kernel's tile width; blocks of such a width waste no work.
-constexpr int64_t kColumnUnit = 64;
+// Up to kStreamRows rows, the weight is used straight from memory. Up to kFewRows it is unpacked in
+// strips that fit the first cache, and beyond that in panels that fit the second.
+constexpr int64_t kStreamRows = 4, kFewRows = 48;
+// The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
+constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 4096;
+// Blocks start at multiples of these, and prepared rows are padded to one.
+constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 constexpr size_t kScratchBytes = 1 << 20;
+// The longest row that can be converted or quantized in the scratch memory.
+constexpr int64_t kMaxConverted = 1 << 17;
 
 // `scratch` is kScratchBytes of 64-byte-aligned memory that no other thread is using.
-using Kernel = void(const Problem&, const Block&, void* scratch);
-Kernel RunAvx2, RunAvx512Vnni;
+struct Kernel {
+  void (*prepare)(const Problem&, int64_t row, void* scratch);
+  void (*multiply)(const Problem&, const Block&, void* scratch);
+};
+extern const Kernel kAvx2, kAvx512Vnni, kNeon;
 
-// Writes symmetric min-max codes and returns their scale. Needs AVX2.
+// Writes symmetric min-max codes and returns their scale. On x86 it needs AVX2.
 float QuantizeRow(const float* x, int64_t length, int8_t* codes);
 
 }  // namespace jaxquant

@@ -1,4 +1,4 @@
-// Compiled for AVX2. It must give the very codes and scales of _array/codes.py.
+// On x86 this is compiled for AVX2. It must give the very codes and scales of _array/codes.py.
 #include <cfloat>
 #include <cstring>
 

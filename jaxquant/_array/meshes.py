@@ -1,0 +1,70 @@
+"""Explicit sharding, under which JAX refuses a reshape or a sum unless told where it goes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """The sharding in the type of an array, or in a type, if it splits any axis."""
+    aval = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
+    sharding = getattr(aval, "sharding", None)
+    return sharding if sharding is not None and any(sharding.spec.partitions) else None
+
+
+def shard_count(mesh: Any, names: Any) -> int:
+    """How many parts one entry of a PartitionSpec makes."""
+    names = (names,) if isinstance(names, str) else names if isinstance(names, tuple) else ()
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def replicated(tree: Any) -> Any:
+    def whole(x: Any) -> Any:
+        if explicit_sharding(x) is None:
+            return x
+        sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+        return jax.reshard(x, sharding.update(spec=PartitionSpec()))
+
+    return jax.tree.map(whole, tree)
+
+
+def in_auto_mode(
+    fn: Callable[[Any], Any], tree: Any, mesh: Any, place: Callable[[Any], Any]
+) -> Any:
+    """`fn(tree)` with XLA placing its arrays. `place` takes the result's shapes to shardings."""
+    auto = functools.partial(jax.sharding.auto_axes, fn, axes=mesh.explicit_axes)
+
+    @jax.jit
+    def run(tree: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), tree)
+            return auto(out_sharding=place(shapes))(tree) if jax.tree.leaves(shapes) else shapes
+
+    return run(tree)
+
+
+def keeps_sharding(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a function of one array and options, whose results have that array's axes."""
+
+    @functools.wraps(fn)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call: Any = fn
+        if (sharding := explicit_sharding(args[0])) is None:
+            return call(*args, **kwargs)
+
+        def fitted(out: Any) -> NamedSharding:
+            pairs = zip(out.shape, sharding.spec, strict=True)
+            spec = [None if n % shard_count(sharding.mesh, names) else names for n, names in pairs]
+            return sharding.update(spec=PartitionSpec(*spec))
+
+        own = lambda x: call(x, *args[1:], **kwargs)
+        return in_auto_mode(own, args[0], sharding.mesh, lambda out: jax.tree.map(fitted, out))
+
+    return run

@@ -1,0 +1,202 @@
+// How a kernel reads its operands: x, rearranged once for all blocks; and the weight, in place.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace jaxquant {
+namespace {
+
+// The codes that share a scale and are summed before it is applied.
+JQ_INLINE int64_t Span(const Problem& p) { return Min(int64_t{1} << p.group_shift, kMaxSpan); }
+
+// When a panel is unpacked, 4-bit codes lose their zero point and gain this, to stay unsigned.
+constexpr int kNibbleLift = 15;
+
+// A prepared row holds kPlanes words for each quad, then a word for each quad of grouped codes,
+// then one for the whole row.
+template <class Isa, class A>
+class Rows {
+  using Word = typename A::Word;
+  using X = typename A::X;
+  static constexpr int kLanes = sizeof(typename Isa::Ints) / 4, kCodes = A::kCodes;
+
+ public:
+  Rows(const Problem& p, int64_t first)
+      : words_(p.rows + first * p.row_words),
+        stride_(p.row_words),
+        quads_(CeilDiv(p.k, kDepthUnit) * kDepthUnit / kCodes) {}
+
+  int64_t stride() const { return stride_; }
+  // To meet a streamed (n, k) weight, each plane of kLanes quads is kept together.
+  JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
+  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
+  JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
+  // The scale of a row that was quantized here, or what a sum of 8-bit codes starts from.
+  JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
+
+  void Prepare(const Problem& p, int64_t row, void* scratch) const {
+    const X* x = Converted(p, row, scratch);
+    const int64_t whole = p.k / kDepthUnit * kDepthUnit;
+    for (int64_t k = 0; k < whole; k += kDepthUnit) PrepareUnit(p, row, k, x + k);
+    if (whole < p.k) {
+      X padded[kDepthUnit] = {};
+      std::memcpy(padded, x + whole, (p.k - whole) * sizeof(X));
+      PrepareUnit(p, row, whole, padded);
+    }
+    if constexpr (A::kInteger && !A::kGrouped) {
+      uint32_t sum = 0;
+      for (int64_t k = 0, end = p.k; k < end; ++k) sum -= x[k];
+      *Last(row) = sum * 128 * Isa::kUnsignedCodes;
+    }
+  }
+
+ private:
+  const X* Converted(const Problem& p, int64_t row, void* scratch) const {
+    const int64_t k = p.k;
+    if (p.x_type == Type::kInt8) return static_cast<const X*>(p.x) + row * k;
+    const float* x = static_cast<const float*>(scratch);
+    if (p.x_type == Type::kBfloat16) {
+      const uint16_t* __restrict from = static_cast<const uint16_t*>(p.x) + row * k;
+      float* __restrict to = static_cast<float*>(scratch);
+      for (int64_t i = 0; i < k; ++i) Store(to + i, uint32_t{from[i]} << 16);
+    } else {
+      x = static_cast<const float*>(p.x) + row * k;
+    }
+    if constexpr (A::kInteger) {
+      int8_t* codes = static_cast<int8_t*>(scratch) + 4 * kMaxConverted;
+      Store(Last(row), QuantizeRow(x, k, codes));
+      return codes;
+    } else {
+      return x;
+    }
+  }
+
+  JQ_INLINE void PrepareUnit(const Problem& p, int64_t row, int64_t k,
+                             const X* __restrict x) const {
+    constexpr int kQuads = kDepthUnit / kCodes, kPlanes = A::kPlanes;
+    uint32_t* __restrict to = Planes(row) + k / kCodes * kPlanes;
+    const bool streamed = p.m <= kStreamRows;
+    if (streamed && p.transposed) {
+      for (int q = 0; q < kQuads; q += kLanes) {
+        JQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          for (int i = 0; i < kLanes; ++i) {
+            Store(to + q * kPlanes + plane * kLanes + i, A::Pack(x + (q + i) * kCodes, plane));
+          }
+        }
+      }
+    } else {
+      for (int q = 0; q < kQuads; ++q) {
+        JQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          Store(to + q * kPlanes + plane, A::Pack(x + q * kCodes, plane));
+        }
+      }
+    }
+    if constexpr (A::kGrouped) {
+      if (streamed) {
+        for (int q = 0; q < kQuads; ++q) {
+          decltype(x[0] + x[0]) sum = 0;
+          JQ_UNROLL for (int i = 0; i < kCodes; ++i) sum += x[kCodes * q + i];
+          Store<float>(Sums(row) + k / kCodes + q, sum);
+        }
+      } else if constexpr (A::kInteger) {
+        const int64_t span = Span(p);
+        uint32_t* start = Sums(row) + k / span;
+        for (int first = 0; first < kDepthUnit; first += span) {
+          int halves[2] = {};
+          for (int q = first; q < first + span; q += 8) {
+            JQ_UNROLL for (int i = 0; i < 8; ++i) halves[i / 4] -= x[q + i];
+          }
+          *start++ = Isa::StartSmall(kNibbleLift * halves[0], kNibbleLift * halves[1]);
+        }
+      }
+    }
+  }
+
+  uint32_t* words_;
+  int64_t stride_, quads_;
+};
+
+// Reads no more than `valid` bytes. What fills the rest meets a zero of x, or lands in a column
+// that is not stored.
+template <class T>
+__attribute__((noinline)) T LoadPart(const void* from, int64_t valid) {
+  T value{};
+  if (valid > 0) std::memcpy(&value, from, valid);
+  return value;
+}
+
+template <class T>
+JQ_INLINE T LoadUpTo(const void* from, int64_t valid) {
+  const bool whole = __builtin_expect(valid >= static_cast<int64_t>(sizeof(T)), 1);
+  return whole ? Load<T>(from) : LoadPart<T>(from, valid);
+}
+
+// The scales and zero points of grouped codes.
+template <class Isa>
+class Parameters {
+  using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
+  static constexpr int kLanes = sizeof(Ints) / 4;
+
+ public:
+  explicit Parameters(const Problem& p)
+      : scales_(static_cast<const char*>(p.scales)), zeros_(p.zeros), type_(p.scale_type) {}
+
+  // Up to `count` of them from `index` on, `stride` apart.
+  JQ_INLINE Floats Scales(int64_t index, int64_t count, int64_t stride = 1) const {
+    if (type_ == Type::kNone) return 1.0f + Floats{};
+    if (type_ == Type::kFloat32) return Gather<Floats, 4>(scales_, index, count, stride);
+    const auto halves = Gather<typename Isa::Halves, 2>(scales_, index, count, stride);
+    return type_ == Type::kFloat16 ? Isa::FromFloat16(halves) : (Floats)(Isa::Widen(halves) << 16);
+  }
+
+  JQ_INLINE Ints Zeros(int64_t index, int64_t count, int64_t stride = 1) const {
+    if (!zeros_) return Ints{};
+    return Isa::WidenSigned(Gather<typename Isa::Quarters, 1>(zeros_, index, count, stride));
+  }
+
+  JQ_INLINE void Prefetch(int64_t index) const {
+    if (scales_) __builtin_prefetch(scales_ + index * (type_ == Type::kFloat32 ? 4 : 2));
+    if (zeros_) __builtin_prefetch(zeros_ + index);
+  }
+
+ private:
+  template <class T, int kSize>
+  static JQ_INLINE T Gather(const void* all, int64_t index, int64_t count, int64_t stride) {
+    const char* from = static_cast<const char*>(all) + index * kSize;
+    if (stride == 1) return LoadUpTo<T>(from, count * kSize);
+    char lanes[sizeof(T)] = {};
+    for (int64_t i = 0; i < Min(count, kLanes); ++i) {
+      std::memcpy(lanes + i * kSize, from + i * stride * kSize, kSize);
+    }
+    return Load<T>(lanes);
+  }
+
+  const char* scales_;
+  const int8_t* zeros_;
+  Type type_;
+};
+
+// Walks over rows of `width` bytes a cache line at a time, fetching each ahead of its use.
+struct Prefetcher {
+  uintptr_t at, row_end;
+  int64_t width, stride;
+
+  Prefetcher(const uint8_t* base, int64_t offset, int64_t width, int64_t stride)
+      : at(reinterpret_cast<uintptr_t>(base) + offset),
+        row_end(at + width),
+        width(width),
+        stride(stride) {}
+
+  JQ_INLINE void Next() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    at += 64;
+    if (__builtin_expect(at >= row_end, 0)) {
+      row_end += stride;
+      at = row_end - width;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace jaxquant

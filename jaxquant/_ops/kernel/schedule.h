@@ -1,0 +1,21 @@
+// Cuts work into tasks and shares them over a thread pool.
+#pragma once
+
+#include <functional>
+
+#include "kernel.h"
+
+namespace jaxquant {
+
+struct Pool {
+  int64_t threads;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+// `batch` products that lie one after another, of which `first` is the first.
+void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool);
+
+void QuantizeAll(const float* x, int64_t rows, int64_t length, int8_t* codes, float* scales,
+                 const Pool& pool);
+
+}  // namespace jaxquant
