@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import ctypes
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -115,6 +116,8 @@ def main() -> None:
     parser.add_argument("--chart", default="matmul.png", metavar="FILE")
     args, start = parser.parse_args(), time.perf_counter()
     print(f"{machine()}; {THREADS} threads\nRivals: {RIVALS}")
+    if not all(re.fullmatch(r"[1-9]\d*x[1-9]\d*", shape) for shape in args.shapes):
+        parser.error("write each shape as in 768x3072")
     read, shapes = memory_reader(), {s: tuple(map(int, s.split("x"))) for s in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)

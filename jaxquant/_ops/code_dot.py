@@ -31,11 +31,12 @@ def code_dot(
 
     Args:
         x: The input.
-        *weight: The codes. Alone, uint8 codes count as their value less 128. For a float x and a
-            weight whose scale varies along both k and n, a scale and perhaps a zero point follow.
+        *weight: The codes. Alone, uint8 codes count as their value less 128. For a float x, a scale
+            and perhaps a zero point may follow, laid out as the codes are.
         layout: How the weight is stored.
-        layer: If given, the weight's arrays have one more axis in front, and this indexes it.
+        layer: If given, indexes a fourth axis in front of those of the weight's arrays with one.
         quantize: Rounds each row of a float x to int8 first, with a straight-through derivative.
+            Unless scales vary along the sum, it must fit in int32.
         precision: As in `lax.dot_general`.
     """
     stacked = layer is not None
@@ -51,7 +52,7 @@ def _abstract(x: Any, values: Any, *_: Any, layout: Layout, **params: Any) -> An
 
 def _one_layer(*operands: Any) -> list[jax.Array]:
     *weight, layer = operands
-    return [lax.dynamic_index_in_dim(array, layer, keepdims=False) for array in weight]
+    return [lax.dynamic_index_in_dim(w, layer, 0, False) if w.ndim == 4 else w for w in weight]
 
 
 def _rounded(x: jax.Array) -> jax.Array:
@@ -59,11 +60,21 @@ def _rounded(x: jax.Array) -> jax.Array:
     return (values.astype(scale.dtype) * scale).astype(x.dtype)
 
 
+def _as_row(scale: jax.Array, layout: Layout, dtype: Any) -> jax.Array:
+    return (scale.swapaxes(1, 2) if layout.transposed else scale).astype(dtype)
+
+
 def _in_xla(
     product: Any, x: jax.Array, *weight: Any, stacked: bool, quantize: bool, **params: Any
 ) -> jax.Array:
-    arrays = _one_layer(*weight) if stacked else weight
-    return product(_rounded(x) if quantize else x, *arrays, **params)
+    (values, *scales), layout = _one_layer(*weight) if stacked else weight, params["layout"]
+    if not layout.is_per_column(scales):
+        return product(_rounded(x) if quantize else x, values, *scales, **params)
+    dtype, scale = portable.result_dtype(x.dtype), _as_row(scales[0], layout, jnp.float32)
+    if quantize:
+        x, row_scale = quantize_rows_p.bind(x)
+        scale *= row_scale
+    return product(x, values, **params).astype(dtype) * scale.astype(dtype)
 
 
 _direct = functools.partial(_in_xla, portable.direct)
@@ -75,7 +86,9 @@ def _transpose(cotangent: Any, x: Any, values: Any, *rest: Any, **params: Any) -
         return result
     if ad.is_undefined_primal(x):
         # The same codes, read the other way: the backward pass needs no float weight either.
-        layout = params["layout"]
+        layout, scales = params["layout"], rest[: len(rest) - params["stacked"]]
+        if layout.is_per_column(scales) and scales[0].ndim == 3:
+            cotangent, rest = cotangent * _as_row(scales[0], layout, cotangent.dtype), rest[1:]
         flipped = {**params, "layout": layout._replace(transposed=not layout.transposed)}
         result[0] = code_dot_p.bind(cotangent, values, *rest, **flipped).astype(x.aval.dtype)
     else:
@@ -126,7 +139,8 @@ def _natively(
     kernel: str, x: jax.Array, *weight: Any, layout: Layout, stacked: bool, quantize: bool, **_: Any
 ) -> jax.Array:
     *arrays, layer = weight if stacked else (*(array[None] for array in weight), jnp.int32(0))
-    fused = quantize and layout.format.bits == 4 and layout.format.is_integer
+    whole = layout.format.bits == 4 or layout.is_per_column(arrays[1:])
+    fused = quantize and whole and layout.format.is_integer
     x = _rounded(x) if quantize and not fused else x
     return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
 

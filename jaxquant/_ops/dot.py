@@ -62,11 +62,13 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
 
 
 def _quantizes_rows(w: Operand, x: Operand, contracted: Axes) -> bool:
-    """Whether `code_dot` itself should quantize x: to int8 rows, for a frozen weight in groups."""
+    """Whether `code_dot` itself should quantize x: to int8 rows, for a frozen weight."""
     if not isinstance(w, QArray) or isinstance(x, QArray) or w._tap is not None:
         return False
     grouped = blocks.grouped_axis(w.scale.shape, w.shape) in contracted
-    return grouped and w._meta.activation == Scheme(reduce_axis=CONTRACTING)
+    plain = _is_per_column(w, contracted) and format_of(w._meta.scheme).is_integer
+    plain &= math.prod(w.shape[axis] for axis in contracted) < 2**31 // 128**2
+    return (grouped or plain) and w._meta.activation == Scheme(reduce_axis=CONTRACTING)
 
 
 def _with_adapter(lhs: Any, rhs: Any, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
@@ -153,6 +155,10 @@ def _varies(q: QArray, axes: Axes) -> bool:
     return any(q.scale.shape[axis] != 1 for axis in axes)
 
 
+def _is_per_column(w: QArray, contracted: Axes) -> bool:
+    return w.zero_point is None and not _varies(w, contracted)
+
+
 def _filled(q: QArray, param: jax.Array, shared: Axes) -> jax.Array:
     """A scale or zero point in q's shape, but for the `shared` axes."""
     shape = [1 if axis in shared else size for axis, size in enumerate(q.shape)]
@@ -184,11 +190,13 @@ class _Matrix(NamedTuple):
             self.stack,
         )
         if stack is not None:
-            count, wholes = len(stack.values), stack[1 : 1 + len(weight)]
-            pairs: list[Any] = list(zip(wholes, weight, strict=True))
+            # Scales for each column are too small to be worth reading in place.
+            large = 1 if form.is_per_column(scales) else len(weight)
+            count, wholes = len(stack.values), stack[1 : 1 + large]
+            pairs: list[Any] = list(zip(wholes, weight, strict=False))
             if all(len(whole) == count and whole.size == count * one.size for whole, one in pairs):
                 stacked = [whole.reshape(count, *one.shape) for whole, one in pairs]
-                return dot(x, *stacked, layout=form, layer=stack.layer)
+                return dot(x, *stacked, *weight[large:], layout=form, layer=stack.layer)
         return dot(x, *weight, layout=form)
 
 
@@ -264,6 +272,8 @@ def _larger(a: QArray, b: QArray) -> bool:
 def _float_sums(x: jax.Array, w: QArray, matrix: _Matrix, plan: _Plan, dot: Any) -> jax.Array:
     working = codes.working_dtype(x.dtype)
     axis, size = blocks.grouped_axis(w.scale.shape, w.shape), group_size(w)
+    if _is_per_column(w, plan.summed):
+        return matrix.times(dot, x, _merged(_scale(w, plan.summed), plan.stored))
     if not _varies(w, plan.summed):
         arrange = lambda param: _merged(param, plan[:3]).astype(working)
         out = matrix.times(dot, x)

@@ -128,7 +128,7 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
             return False
     elif format.bits != 8 or not format.is_integer or (scales and format.dtype != jnp.int8):
         return False
-    if not scales:
+    if not scales or layout.is_per_column(scales):
         return True
     size, length = layout.group_size or 0, x.shape[2]
     grouped = (
@@ -146,7 +146,7 @@ def dot(
     quantize: bool,
     kernel: str,
 ) -> jax.Array:
-    """`code_dot` on one layer of a stack. `quantize` is for 4-bit integers only."""
+    """`code_dot` on one layer of a stack. `quantize` needs integer codes, of 4 bits if in groups."""
     format, (values, *scales) = layout.format, weight
     shape = (*x.shape[:2], values.shape[2 if layout.transposed else 3])
     result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype(result_dtype(x.dtype)))
@@ -163,6 +163,6 @@ def dot(
         transposed=layout.transposed,
         is_unsigned=bool(format.dtype == jnp.uint8),
         quantize=quantize,
-        group_shift=np.int64((layout.group_size or 0).bit_length() - 1 if scales else 30),
+        group_shift=np.int64(layout.group_size.bit_length() - 1 if layout.group_size else 30),
         levels=np.array(format.levels_by_pattern() if format.bits == 4 else (), np.float32),
     )

@@ -1,7 +1,7 @@
 """`code_dot` in plain XLA operations: directly, and in the form that XLA runs well on a CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,12 @@ class Layout(NamedTuple):
 
     def shape(self, values: Any) -> tuple[int, ...]:
         return packing.unpacked_shape(values.shape[-3:], self.packed)
+
+    def is_per_column(self, scales: Sequence[Any]) -> bool:
+        """Whether these are one float32 scale for each output, which can wait for the sum."""
+        if len(scales) != 1 or self.group_size is not None or scales[0].dtype != jnp.float32:
+            return False
+        return scales[0].shape[-1 if self.transposed else -2] == 1
 
 
 def result_dtype(x_dtype: Any) -> Any:

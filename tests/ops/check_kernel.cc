@@ -30,14 +30,16 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.x_type = integer && !nibbles ? Type::kInt8 : chance() % 2 ? Type::kFloat32 : Type::kBfloat16;
+  p.x_type = integer && !nibbles && chance() % 2 ? Type::kInt8
+             : chance() % 2                      ? Type::kFloat32
+                                                 : Type::kBfloat16;
   p.scale_type =
       nibbles || !(integer || p.is_unsigned) ? static_cast<Type>(chance() % 4) : Type::kNone;
   p.group_shift = p.scale_type == Type::kNone || chance() % 6 == 0 ? 30 : 3 + chance() % 6;
   p.groups = ((k - 1) >> p.group_shift) + 1;
 
   // A row that the kernel quantizes has a peak of 127, so that its scale is 1.
-  const int lowest = !integer ? -16 : nibbles ? -127 : -128;
+  const int lowest = !integer ? -16 : p.x_type == Type::kInt8 ? -128 : -127;
   std::vector<int> x(batch * m * k);
   std::vector<char> stored_x, stored_scales;
   for (size_t i = 0; i < x.size(); ++i) {
@@ -53,6 +55,10 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
     Put(stored_scales, p.scale_type,
         scales[i] = (chance() % 2 ? 1 : -1) * (chance() % 2 ? 1 : 0.5));
     if (affine) zeros[i] = (extreme ? 0 : chance() % 16) - 8 * !p.is_unsigned;
+  }
+  if (p.scale_type == Type::kNone && p.x_type != Type::kInt8 && chance() % 2) {
+    for (float& scale : scales) scale = chance() % 2 ? 2 : -0.5;
+    p.column_scales = scales.data();
   }
   float levels[16];
   for (int i = 0; i < 16; ++i) levels[i] = p.is_unsigned || i < 8 ? i : i - 16;

@@ -75,11 +75,9 @@ class Driver {
     Isa::InterleaveBytes(quads);
   }
 
-  // Applies what belongs to the whole row of x, and writes up to kLanes results.
+  // Writes up to kLanes results.
   JQ_INLINE void Write(int64_t row, int64_t col, Total sums, int64_t count) const {
-    if constexpr (kScaledSums) {
-      sums *= Load<float>(x_.Last(row));
-    } else if constexpr (A::kInteger) {
+    if constexpr (A::kInteger && !A::kGrouped) {
       if (first_ == 0) sums += *x_.Last(row);
     }
     uint32_t* to = out_ + row * n_ + col;
@@ -116,17 +114,18 @@ class Driver {
         const int64_t first = (d.col_ + col) * d.groups_, left = d.n_ * d.groups_ - first;
         for (int64_t i = 0; i < count * d.groups_ + kLanes; i += kLanes) {
           const int64_t at = first + Min(i, left);
-          d.parameters_.Prefetch(at + 2 * kAtOnce * d.groups_);
+          d.parameters_.Prefetch(at + kAtOnce * d.groups_ + kAhead / 16);
           Store(scales + i, d.parameters_.Scales(at, left - i));
           Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
         }
       }
       Total totals[kAtOnce][M] = {};
+      uintptr_t ahead = Address(d.w_) + col * d.w_stride_ + Max(kAtOnce * d.w_stride_, kAhead);
       auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
         JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
           const int64_t own = Min(r, count - 1);
           const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
-          __builtin_prefetch(w + kAtOnce * d.w_stride_);
+          if (r % (64 / kBytes) == 0) Prefetch(ahead), ahead += 64;
           Vec planes[kPlanes];
           d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
           JQ_UNROLL for (int m = 0; m < M; ++m) {
@@ -157,64 +156,76 @@ class Driver {
     }
   }
 
-  // A few rows times a (k, n) weight: a span of its rows at a time is added to sums in the cache.
+  // A few rows times a (k, n) weight: four of its rows at a time are added to sums in the cache.
+  // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
   template <int M>
   void StreamRows() const {
     const Driver d = *this;
-    const int64_t vecs = CeilDiv(cols_, kBytes) * 4, span = A::kGrouped ? span_ : 1;
-    const int64_t ahead = w_stride_ * 4 * span * CeilDiv(kPrefetchBytes, 4 * span * cols_);
+    const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
-    std::memset(totals, 0, M * vecs * kBytes);
-    for (int64_t first = d.first_; first < d.end_; first += span) {
-      const int64_t end = A::kGrouped ? Min(first + span, d.end_) : first + 1;
-      float x_sums[M] = {};
-      for (int64_t q = first; A::kGrouped && q < end; ++q) {
-        JQ_UNROLL for (int m = 0; m < M; ++m) x_sums[m] += Load<float>(d.x_.Sums(m) + q);
-      }
-      for (int64_t col = 0; col < d.cols_; col += kBytes) {
-        Total* slot = totals + col / kLanes * M;
-        Vec sums[M][4] = {};
-        if constexpr (!A::kGrouped) {
-          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) sums[i / 4][i % 4] = slot[i];
-        }
+    Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
+    std::memset(totals, 0, (vecs + A::kGrouped * kChunk / kLanes * M) * kBytes);
+    const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
+    Prefetcher ahead(w_, (4 * first_ + lead) * w_stride_, cols_, w_stride_);
+    for (int64_t first = d.first_; first < d.end_; first += d.span_) {
+      const int64_t end = Min(first + d.span_, d.end_);
+      for (int64_t start = 0; start < d.cols_; start += chunk) {
+        const int64_t stop = Min(start + chunk, d.cols_);
         for (int64_t q = first; q < end; ++q) {
-          JQ_UNROLL for (int i = 0; i < 4; ++i) {
-            __builtin_prefetch(d.w_ + (4 * q + i) * d.w_stride_ + col + ahead);
+          Vec x[M][kPlanes];
+          JQ_UNROLL for (int i = 0; i < M * kPlanes; ++i) {
+            x[i / kPlanes][i % kPlanes] =
+                Splat(d.x_.Planes(i / kPlanes) + q * kPlanes + i % kPlanes);
           }
-          Ints quads[4];
-          d.LoadQuads(q, col, quads);
-          JQ_UNROLL for (int j = 0; j < 4; ++j) {
-            Vec planes[kPlanes];
-            d.arithmetic_.Spread(quads[j], planes);
-            JQ_UNROLL for (int m = 0; m < M; ++m) {
-              JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-                sums[m][j] = A::Mac(sums[m][j], planes[p], Splat(d.x_.Planes(m) + q * kPlanes + p));
+          Vec* slot = sums;
+          for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
+            JQ_UNROLL for (int i = 0; i < 4 * kBytes; i += 64) ahead.Next();
+            Ints quads[4];
+            d.LoadQuads(q, col, quads);
+            JQ_UNROLL for (int j = 0; j < 4; ++j) {
+              Vec planes[kPlanes];
+              d.arithmetic_.Spread(quads[j], planes);
+              JQ_UNROLL for (int m = 0; m < M; ++m) {
+                Vec sum = slot[4 * m + j];
+                JQ_UNROLL for (int p = 0; p < kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
+                slot[4 * m + j] = sum;
               }
             }
           }
         }
-        if constexpr (A::kGrouped) {
-          JQ_UNROLL for (int m = 0; m < M; ++m) Unscramble(sums[m]);
-          const int64_t at = (first >> d.quad_shift_) * d.n_ + d.col_ + col, left = d.cols_ - col;
-          JQ_UNROLL for (int j = 0; j < 4; ++j) {
-            const int64_t skip = Min(j * kLanes, left);
-            if (j % 2 == 0) d.parameters_.Prefetch(at + skip + d.n_);
-            const Floats scale = d.parameters_.Scales(at + skip, left - skip);
-            const Floats zero =
-                ToFloats<Isa>(d.parameters_.Zeros(at + skip, left - skip) + d.arithmetic_.zero);
-            JQ_UNROLL for (int m = 0; m < M; ++m) {
-              slot[4 * m + j] += scale * (A::Finish(sums[m][j]) - zero * x_sums[m]);
-            }
-          }
-        } else {
-          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = sums[i / 4][i % 4];
-        }
+        if constexpr (A::kGrouped)
+          d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
       }
     }
     for (int64_t col = 0; col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
         if constexpr (!A::kGrouped) Unscramble(totals);
         for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+      }
+    }
+  }
+
+  // Adds the sums of a span of quads and a chunk of columns to the totals, and clears them.
+  template <int M>
+  JQ_INLINE void ScaleSums(int64_t first, int64_t end, int64_t col, int64_t stop, Vec* sums,
+                           Total* totals) const {
+    float x[M] = {};
+    for (int64_t q = first; q < end; ++q) {
+      JQ_UNROLL for (int m = 0; m < M; ++m) x[m] += Load<float>(x_.Sums(m) + q);
+    }
+    for (; col < stop; col += kBytes, sums += 4 * M, totals += 4 * M) {
+      JQ_UNROLL for (int m = 0; m < M; ++m) Unscramble(sums + 4 * m);
+      const int64_t at = (first >> quad_shift_) * n_ + col_ + col, left = cols_ - col;
+      JQ_UNROLL for (int j = 0; j < 4; ++j) {
+        const int64_t skip = Min(j * kLanes, left);
+        if (j * kLanes % 32 == 0) parameters_.Prefetch(at + skip + n_);
+        const Floats scale = parameters_.Scales(at + skip, left - skip);
+        const Floats zero =
+            ToFloats<Isa>(parameters_.Zeros(at + skip, left - skip) + arithmetic_.zero);
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          totals[4 * m + j] += scale * (A::Finish(sums[4 * m + j]) - zero * x[m]);
+          sums[4 * m + j] = Vec{};
+        }
       }
     }
   }
@@ -245,7 +256,9 @@ class Driver {
   // Meanwhile the multiplications hide the fetching of what comes next.
   void Panels(bool few) const {
     const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4, vecs = few ? 4 : all_vecs;
-    const int64_t quads = !few ? kSteps / kPlanes : transposed_ ? Max(16, 64 / kPlanes) : 16;
+    const int64_t quads = !few          ? kSteps / kPlanes
+                          : transposed_ ? Max(16, 64 / kPlanes)
+                                        : Min(16, 64 / kPlanes);
     const int64_t across = all_vecs / vecs, down = CeilDiv(end_, quads), width = vecs * kLanes;
     Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
@@ -415,7 +428,8 @@ class Driver {
     if (kFetch) next = ahead;
   }
 
-  static constexpr int64_t kPrefetchBytes = 4096;
+  // How far prefetching runs ahead of a stream, at least, and the columns in one of its chunks.
+  static constexpr int64_t kAhead = 8192, kChunk = 1024;
 
   A arithmetic_;
   Rows<Isa, A> x_;

@@ -75,7 +75,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   const bool nibbles = levels.size() == 16;
   if (xs.size() != 3 || os.size() != 3 || os[0] != xs[0] || os[1] != xs[1] || !x.element_count() ||
       !out->element_count() || weight.size() < 1 || weight.size() > 3 ||
-      (!nibbles && (levels.size() || quantize)) || group_shift < 3 || group_shift > 30) {
+      (!nibbles && levels.size()) || group_shift < 3 || group_shift > 30) {
     return Refusal("the kernel's operands do not fit each other");
   }
 
@@ -86,9 +86,10 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   p.transposed = transposed, p.is_unsigned = is_unsigned;
   p.levels = nibbles ? levels.begin() : nullptr;
   p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
-  const bool given = p.x_type == Type::kInt8, converted = nibbles || p.x_type == Type::kBfloat16;
+  const bool given = p.x_type == Type::kInt8,
+             converted = quantize || nibbles || p.x_type == Type::kBfloat16;
   if (p.x_type == Type::kNone || p.x_type == Type::kFloat16 ||
-      (given && (nibbles || weight.size() > 1)) ||
+      (given && (quantize || nibbles || weight.size() > 1)) ||
       out->element_type() != (given ? ffi::S32 : ffi::F32) || (converted && p.k > kMaxConverted)) {
     return Refusal("the kernel does not take this input");
   }
@@ -112,6 +113,11 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     if (i == 1) p.scales = data, p.scale_type = type;
     if (i == 2) p.zeros = reinterpret_cast<const int8_t*>(data);
   }
+  if (p.groups == 1 && p.scale_type == Type::kFloat32 && !p.zeros) {
+    p.column_scales = static_cast<const float*>(std::exchange(p.scales, nullptr));
+    p.scale_type = Type::kNone;
+  }
+  if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
   MultiplyAll(*kernel, p, xs[0], PoolOf(pool));
   return ffi::Error::Success();
 }

@@ -10,13 +10,12 @@ enum class Type { kNone, kFloat32, kBfloat16, kFloat16, kInt8 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.
 //
-// Codes of 4 bits are packed along k, low half first. Scales and zero points are for groups along
-// k; any others are left to XLA, which fuses them into the operations on either side.
+// Codes of 4 bits are packed along k, low half first. `scales` and `zeros` are for groups along k.
 struct Problem {
   int64_t m, k, n;
   const void* x;
   Type x_type;
-  // Whether x is multiplied as int8. With 4-bit codes it is a float, which the kernel quantizes.
+  // Whether x is multiplied as int8. If it is a float, the kernel quantizes each row.
   bool integer;
   const uint8_t* w;
   int64_t w_stride;  // Bytes from one stored row to the next
@@ -30,13 +29,16 @@ struct Problem {
   const int8_t* zeros;  // May be null
   int group_shift;      // A group is 2^group_shift codes, at least 8
   int64_t groups;
+  const float* column_scales;  // In place of `scales`; may be null
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;
   int64_t row_words;
+  float* row_scales;
 };
 
-// The part of the product that one task computes, and the (m, n) matrix that takes its sums.
+// The part of the product that one task computes, and the (m, n) matrix that takes its sums:
+// int32 for 8-bit codes and an integer x, and still without row or column scales.
 struct Block {
   int64_t row, rows, col, cols, first, depth;
   void* out;

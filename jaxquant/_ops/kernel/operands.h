@@ -31,7 +31,7 @@ class Rows {
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
   // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
-  // The scale of a row that was quantized here, or what a sum of 8-bit codes starts from.
+  // What a sum of 8-bit codes starts from.
   JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
 
   void Prepare(const Problem& p, int64_t row, void* scratch) const {
@@ -64,7 +64,7 @@ class Rows {
     }
     if constexpr (A::kInteger) {
       int8_t* codes = static_cast<int8_t*>(scratch) + 4 * kMaxConverted;
-      Store(Last(row), QuantizeRow(x, k, codes));
+      p.row_scales[row] = QuantizeRow(x, k, codes);
       return codes;
     } else {
       return x;
@@ -131,6 +131,14 @@ JQ_INLINE T LoadUpTo(const void* from, int64_t valid) {
   return whole ? Load<T>(from) : LoadPart<T>(from, valid);
 }
 
+JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Into the second cache, which keeps far more requests in flight than the first. Any address will
+// do.
+JQ_INLINE void Prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // The scales and zero points of grouped codes.
 template <class Isa>
 class Parameters {
@@ -156,8 +164,8 @@ class Parameters {
   }
 
   JQ_INLINE void Prefetch(int64_t index) const {
-    if (scales_) __builtin_prefetch(scales_ + index * (type_ == Type::kFloat32 ? 4 : 2));
-    if (zeros_) __builtin_prefetch(zeros_ + index);
+    if (scales_) jaxquant::Prefetch(Address(scales_) + index * (type_ == Type::kFloat32 ? 4 : 2));
+    if (zeros_) jaxquant::Prefetch(Address(zeros_) + index);
   }
 
  private:
@@ -183,13 +191,10 @@ struct Prefetcher {
   int64_t width, stride;
 
   Prefetcher(const uint8_t* base, int64_t offset, int64_t width, int64_t stride)
-      : at(reinterpret_cast<uintptr_t>(base) + offset),
-        row_end(at + width),
-        width(width),
-        stride(stride) {}
+      : at(Address(base) + offset), row_end(at + width), width(width), stride(stride) {}
 
   JQ_INLINE void Next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    Prefetch(at);
     at += 64;
     if (__builtin_expect(at >= row_end, 0)) {
       row_end += stride;

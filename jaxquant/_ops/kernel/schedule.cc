@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -34,19 +35,24 @@ void Share(const Pool& pool, int64_t threads, int64_t tasks, const Task& task) {
     for (int64_t i = 0; i < tasks; ++i) task(i);
     return;
   }
-  struct Counters {
-    std::atomic<int64_t> next{0}, done{0};
+  // Each thread starts on its own run of tasks, which lie together in memory, and then helps.
+  struct alignas(64) Counter {
+    std::atomic<int64_t> value{0};
   };
-  const auto counters = std::make_shared<Counters>();
-  const auto work = [counters, tasks, task = &task] {
-    for (int64_t i; (i = counters->next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      (*task)(i);
-      counters->done.fetch_add(1, std::memory_order_release);
+  const std::shared_ptr<Counter[]> counters(new Counter[threads + 1]);
+  const auto work = [counters, threads, tasks, task = &task](int64_t own) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t run = (own + turn) % threads, first = run * tasks / threads;
+      const int64_t count = (run + 1) * tasks / threads - first;
+      for (int64_t i; (i = counters[run].value.fetch_add(1, std::memory_order_relaxed)) < count;) {
+        (*task)(first + i);
+        counters[threads].value.fetch_add(1, std::memory_order_release);
+      }
     }
   };
-  for (int64_t i = 1; i < threads; ++i) pool.schedule(work);
-  work();
-  while (counters->done.load(std::memory_order_acquire) < tasks) std::this_thread::yield();
+  for (int64_t i = 1; i < threads; ++i) pool.schedule([work, i] { work(i); });
+  work(0);
+  while (counters[threads].value.load(std::memory_order_acquire) < tasks) std::this_thread::yield();
 }
 
 template <class EachRow>
@@ -68,6 +74,8 @@ Problem Nth(Problem p, int64_t index) {
   p.rows += index * p.m * p.row_words;
   const int64_t parameters = index * p.groups * p.n;
   if (p.scales) p.scales = static_cast<const char*>(p.scales) + parameters * size(p.scale_type);
+  if (p.row_scales) p.row_scales += index * p.m;
+  if (p.column_scales) p.column_scales += index * p.n;
   if (p.zeros) p.zeros += parameters;
   return p;
 }
@@ -81,6 +89,23 @@ void AddParts(void* total, const void* parts, int64_t count, int64_t size) {
   }
 }
 
+// Turns a block's sums into results, in place.
+template <class Sum>
+void ApplyScales(const Problem& p, const Block& b) {
+  if (!p.row_scales && !p.column_scales) return;
+  const float* __restrict columns = p.column_scales;
+  for (int64_t row = b.row; row < b.row + b.rows; ++row) {
+    char* __restrict out = static_cast<char*>(p.out) + row * p.n * 4;
+    const float scale = p.row_scales ? p.row_scales[row] : 1;
+    for (int64_t col = b.col, end = b.col + b.cols; col < end; ++col) {
+      Sum sum;
+      std::memcpy(&sum, out + 4 * col, 4);
+      const float result = sum * (columns ? scale * columns[col] : scale);
+      std::memcpy(out + 4 * col, &result, 4);
+    }
+  }
+}
+
 }  // namespace
 
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
@@ -90,6 +115,10 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   p.row_words = (CeilDiv(padded / (p.integer ? 2 : 1) + padded / 4 + 1, 16) | 1) * 16;
   const std::unique_ptr<Line[]> prepared(new Line[batch * p.m * p.row_words / 16]);
   p.rows = reinterpret_cast<uint32_t*>(prepared.get());
+  const bool quantizes = p.integer && p.x_type != Type::kInt8, whole_sums = p.integer && !p.levels;
+  const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
+  p.row_scales = row_scales.get();
+  const auto apply_scales = whole_sums ? ApplyScales<int32_t> : ApplyScales<float>;
   ShareRows(pool, batch * p.m, p.k,
             [&](int64_t row) { kernel.prepare(Nth(p, row / p.m), row % p.m, Scratch()); });
 
@@ -120,9 +149,11 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     const Block block{row, std::min(rows, p.m - row), col, std::min(cols, p.n - col),
                       k,   std::min(depth, p.k - k),  out};
     kernel.multiply(own, block, Scratch());
+    if (parts == 1) apply_scales(own, block);
   });
-  (p.x_type == Type::kInt8 ? AddParts<uint32_t> : AddParts<float>)(p.out, partial.get(), parts - 1,
-                                                                   size);
+  if (parts == 1) return;
+  (whole_sums ? AddParts<uint32_t> : AddParts<float>)(p.out, partial.get(), parts - 1, size);
+  apply_scales(p, {0, p.m, 0, p.n, 0, p.k, p.out});
 }
 
 void QuantizeAll(const float* x, int64_t rows, int64_t length, int8_t* codes, float* scales,
