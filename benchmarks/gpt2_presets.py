@@ -1,4 +1,4 @@
-"""GPT-2 under each preset, beside float32: size, accuracy, compile time and decoding speed."""
+"""GPT-2 under each preset, beside float32: compile time, decoding and reading a prompt."""
 
 import functools
 import pathlib
@@ -16,7 +16,7 @@ from measuring import machine, median_seconds
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import gpt2_model as gpt2
 
-SCORED_TOKENS, NEW_TOKENS = 4096, 64
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
 
 
 def timed(run: Callable[[], Any]) -> tuple[Any, float]:
@@ -39,33 +39,32 @@ def compile_seconds(compile_for: Callable[[Any], Any], models: dict[str, Any]) -
 
 def main() -> None:
     params, tokenizer = gpt2.load()
-    tokens = tokenizer.encode(gpt2.prose()).ids[:SCORED_TOKENS]
+    tokens = tokenizer.encode(gpt2.prose()).ids[:PROMPT_TOKENS]
     prompt = jnp.array(tokens[:4])
     models, rows = {"float32": params}, {"quantize_params, s": {"float32": 0.0}}
-    for preset in ("w8", "w8a8"):
+    for preset in ("w8", "w8a8", "w4", "w4a8"):
         run = functools.partial(jq.quantize_params, gpt2.forward, params, prompt, recipe=preset)
         jax.clear_caches()
         models[preset], rows["quantize_params, s"][preset] = timed(run)
 
-    size = lambda tree: sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6
-    rows["size, MB"] = {name: size(weights) for name, weights in models.items()}
     score = jax.jit(lambda weights, tokens: jq.lift(gpt2.forward)(weights, tokens)[0])
-    reference = functools.partial(score, params)
-    rows[f"mean KL, {len(tokens)} tokens"] = {
-        name: gpt2.mean_kl(reference, functools.partial(score, weights), tokens)
-        for name, weights in models.items()
-    }
-
     window = jnp.array(tokens[:128])
-    rows["compile scoring, s"] = compile_seconds(lambda w: score.lower(w, window).compile(), models)
-    rows["compile decoding, s"] = compile_seconds(lambda w: compile_generator(w, prompt), models)
+    rows["compile 128 tokens, s"] = compile_seconds(
+        lambda w: score.lower(w, window).compile(), models
+    )
     compiled = {name: compile_generator(weights, prompt) for name, weights in models.items()}
     rows["temporaries, MB"] = {
         name: fn.memory_analysis().temp_size_in_bytes / 1e6 for name, fn in compiled.items()
     }
     key = jax.random.key(0)
     runs = {name: functools.partial(compiled[name], models[name], prompt, key) for name in models}
-    rows["tokens a second"] = {name: NEW_TOKENS / s for name, s in median_seconds(runs, 5).items()}
+    rows["new tokens a second"] = {
+        name: NEW_TOKENS / s for name, s in median_seconds(runs, 5).items()
+    }
+    runs = {name: functools.partial(score, w, jnp.array(tokens)) for name, w in models.items()}
+    rows["prompt tokens a second"] = {
+        k: PROMPT_TOKENS / s for k, s in median_seconds(runs, 7).items()
+    }
 
     print(f"{machine()}\n\n{'':24}" + "".join(f"{name:>18}" for name in models))
     for label, row in rows.items():

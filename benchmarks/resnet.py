@@ -20,7 +20,10 @@ def main() -> None:
     for preset in ("w8", "w8a8"):
         models[preset] = jq.quantize_params(resnet18.forward, params, images, recipe=preset)
     forward = jax.jit(jq.lift(resnet18.forward))
-    print(f"{machine()}\nMilliseconds (time over float32's)\n\nimages" + "".join(f"{k:>16}" for k in models))
+    print(
+        f"{machine()}\nMilliseconds (time over float32's)\n\nimages"
+        + "".join(f"{k:>16}" for k in models)
+    )
     for count in (1, 8):
         runs = {k: functools.partial(forward, model, images[:count]) for k, model in models.items()}
         seconds = median_seconds(runs, 40 // count + 10)

@@ -1,5 +1,6 @@
 """Turns a float parameter into a weight. Training and conversion both go through here."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from jaxquant._array import scales, taps
 from jaxquant._array.extras import RANGE
 from jaxquant._array.qarray import QArray, rebuild
 from jaxquant._array.quantize import quantize
-from jaxquant._array.scheme import code_range, format_of
+from jaxquant._array.scheme import code_range, format_of, reduced_axes
 from jaxquant._model.plan import Choice
 from jaxquant._model.reporting import check_all_ran
 from jaxquant._ops.placement import placed_like
@@ -20,6 +21,7 @@ from jaxquant._ops.placement import placed_like
 # What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
 # their fixed zero points; "ranges" has the static ranges, and "batches" how many each has seen.
 State = dict[str, dict[str, jax.Array]]
+_LARGE = 1 << 22
 
 
 def quantize_weight(
@@ -73,7 +75,9 @@ def convert(
             continue
         key = id(x), choice, name if name in state.get("scales", {}) else None
         if key not in shared:
-            shared[key] = placed_like(quantize_weight(name, x, choice, state), x)
+            stack = key[2] is None and _is_large_stack(x, choice)
+            q = _layer_by_layer(x, choice) if stack else quantize_weight(name, x, choice, state)
+            shared[key] = placed_like(q, x)
         weights[name] = q = placed_like(
             with_range(shared[key], state.get("ranges", {}).get(name)), x
         )
@@ -83,6 +87,20 @@ def convert(
                 "checkpoint, or the training run that made it."
             )
     return weights
+
+
+def _is_large_stack(x: Any, choice: Choice) -> bool:
+    if x.size < _LARGE or choice.roles[0] != "s" or not _is_known(x):
+        return False
+    whole = not isinstance(x, jax.Array) or x.sharding.shard_shape(x.shape) == x.shape
+    return whole and 0 not in reduced_axes(choice.weight, x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _layer_by_layer(x: jax.Array, choice: Choice) -> QArray:
+    """Needs one layer's temporaries, and not the whole stack's."""
+    q = jax.lax.map(lambda layer: quantize_weight("", layer[None], choice, {}), x)
+    return jax.tree.map(lambda leaf: leaf[:, 0], q)
 
 
 def _is_known(x: Any) -> bool:

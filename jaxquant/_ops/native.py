@@ -146,7 +146,7 @@ def dot(
     quantize: bool,
     kernel: str,
 ) -> jax.Array:
-    """`code_dot` on one layer of a stack. `quantize` needs integer codes, of 4 bits if in groups."""
+    """`code_dot` on one layer of a stack. `quantize` needs integers, of 4 bits if in groups."""
     format, (values, *scales) = layout.format, weight
     shape = (*x.shape[:2], values.shape[2 if layout.transposed else 3])
     result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype(result_dtype(x.dtype)))

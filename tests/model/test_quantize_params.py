@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +7,7 @@ from jax import lax
 from oracles import PER_ROW, assert_close, uneven
 
 import jaxquant as jq
+from jaxquant._model import weights
 
 X = uneven(5, 64)
 PARAMS = {
@@ -116,6 +118,14 @@ def test_an_output_head_survives_an_outlier_channel(tie, ids):
     assert_close(jq.lift(fn, strict=True)(qparams, ids), fn(params, ids), 0.04)
     if tie == "one array":
         assert qparams["head"] is qparams["table"]
+
+
+@pytest.mark.parametrize("recipe", ["w8", "w4"])
+def test_a_large_stack_goes_layer_by_layer_to_the_same_codes(recipe, monkeypatch):
+    fn, w = lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w)[0], uneven(3, 64, 64)
+    whole = jq.quantize_params(fn, w, X, recipe=recipe)
+    monkeypatch.setattr(weights, "_LARGE", 1)
+    chex.assert_trees_all_equal(jq.quantize_params(fn, w, X, recipe=recipe), whole)
 
 
 def test_the_biases_of_experts_stay_float():

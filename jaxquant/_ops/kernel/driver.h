@@ -179,7 +179,7 @@ class Driver {
           }
           Vec* slot = sums;
           for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
-            JQ_UNROLL for (int i = 0; i < 4 * kBytes; i += 64) ahead.Next();
+            ahead.Next<kBytes / 16>();
             Ints quads[4];
             d.LoadQuads(q, col, quads);
             JQ_UNROLL for (int j = 0; j < 4; ++j) {
@@ -409,7 +409,7 @@ class Driver {
       }
       const int64_t end = s + run;
       do {
-        JQ_UNROLL for (int i = 0; i < kFetch * kFetches; ++i) ahead.Next();
+        if (kFetch) ahead.Next<kFetches>();
         JQ_UNROLL for (int m = 0; m < M; ++m) {
           const Vec x = Splat(work.x + m * work.x_stride + s);
           JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {

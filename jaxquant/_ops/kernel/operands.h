@@ -185,7 +185,7 @@ class Parameters {
   Type type_;
 };
 
-// Walks over rows of `width` bytes a cache line at a time, fetching each ahead of its use.
+// Walks over rows of `width` bytes a few cache lines at a time, fetching each ahead of its use.
 struct Prefetcher {
   uintptr_t at, row_end;
   int64_t width, stride;
@@ -193,9 +193,9 @@ struct Prefetcher {
   Prefetcher(const uint8_t* base, int64_t offset, int64_t width, int64_t stride)
       : at(Address(base) + offset), row_end(at + width), width(width), stride(stride) {}
 
+  template <int kLines>
   JQ_INLINE void Next() {
-    Prefetch(at);
-    at += 64;
+    JQ_UNROLL for (int i = 0; i < kLines; ++i, at += 64) Prefetch(at);
     if (__builtin_expect(at >= row_end, 0)) {
       row_end += stride;
       at = row_end - width;
