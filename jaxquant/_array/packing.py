@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant._array.blocks import Shape, replaced, split_groups
 from jaxquant._array.formats import Format
 from jaxquant._array.meshes import keeps_sharding
+from jaxquant._array.scheme import Scheme, format_of
 
 
 class Packed(NamedTuple):
@@ -111,3 +112,31 @@ def unpack(values: jax.Array, packed: Packed | None, format: Format) -> jax.Arra
 
 def unpacked_shape(values: Shape, packed: Packed | None) -> Shape:
     return values if packed is None else replaced(values, *packed)
+
+
+def storage(
+    codes: jax.Array,
+    scale: jax.Array,
+    scheme: Scheme,
+    packed: Packed | None = None,
+    axes: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """The `values` and `packing` that `rebuild` takes, to go with this scale.
+
+    `codes` are unpacked, unless `packed` says otherwise. `axes` are those that may be packed.
+    """
+    format = format_of(scheme)
+    if format.bits == 8:
+        return {"values": codes}
+    axes = range(codes.ndim) if axes is None else axes
+    if packed is not None and (
+        packed.axis not in axes or codes.shape[packed.axis] == scale.shape[packed.axis]
+    ):
+        codes, packed = unpack(codes, packed, format), None
+    if packed is None:
+        axis = choose_axis(codes.shape, scale.shape, format, axes)
+        if axis is None:
+            return {"values": codes, "packing": None}
+        packed = Packed(axis, codes.shape[axis])
+        codes = pack(codes, axis, scale.shape[axis], format)
+    return {"values": codes, "packing": Packing.of(packed, codes.shape, scale.shape, format)}

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +14,9 @@ from jax import lax
 from jaxquant._array import blocks, checks, extras, packing, scales, taps
 from jaxquant._array.codes import centred, working_dtype
 from jaxquant._array.frozen import is_frozen, thawed
-from jaxquant._array.packing import Packed, Packing
+from jaxquant._array.meta import Meta, Source
+from jaxquant._array.packing import Packed, storage
 from jaxquant._array.scheme import Scheme, format_of
-
-
-@dataclasses.dataclass(frozen=True)
-class Meta:
-    """The static part of a QArray."""
-
-    # Two spellings of one reduce_axis must not make two tree structures, so `format` is compared
-    # in its place; the shapes of the leaves say the rest.
-    scheme: Scheme = dataclasses.field(compare=False)
-    dtype: np.dtype
-    # Whether the tap is a leaf. JAX prints this name when it compares two structures.
-    requires_grad: bool = False
-    # Set by quantize_params: that this is a model's weight, and how its input is quantized.
-    is_weight: bool = False
-    activation: Scheme | None = None
-    static: bool = False
-    # Until its layout changes, a letter for each axis: stacked, contracted or free.
-    roles: str = ""
-    packing: Packing | None = None
-    format: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        fields = vars(self.scheme).items()
-        object.__setattr__(self, "format", tuple(v for k, v in fields if k != "reduce_axis"))
-
-
-class Stack(NamedTuple):
-    """The leaves of a stack of weights, and the layer that was sliced from them."""
-
-    layer: jax.Array
-    values: jax.Array
-    scale: jax.Array
-    zero_point: jax.Array | None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """Where traced codes came from; a dot reads them there, and spares the copy.
-
-    They equal `codes.transpose(axes)`, and `codes` has the bytes of one layer of `stack`, if any.
-    """
-
-    codes: jax.Array
-    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    stack: Stack | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -339,34 +294,6 @@ def steps_of(q: QArray, dtype: Any) -> jax.Array:
 def float_type(q: QArray) -> Any:
     """The abstract type of the array that `q` stands for, sharding included."""
     return jax.typeof(q.values).update(shape=q.shape, dtype=q.dtype, weak_type=False)
-
-
-def storage(
-    codes: jax.Array,
-    scale: jax.Array,
-    scheme: Scheme,
-    packed: Packed | None = None,
-    axes: Sequence[int] | None = None,
-) -> dict[str, Any]:
-    """The `values` and `packing` that `rebuild` takes, to go with this scale.
-
-    `codes` are unpacked, unless `packed` says otherwise. `axes` are those that may be packed.
-    """
-    format = format_of(scheme)
-    if format.bits == 8:
-        return {"values": codes}
-    axes = range(codes.ndim) if axes is None else axes
-    if packed is not None and (
-        packed.axis not in axes or codes.shape[packed.axis] == scale.shape[packed.axis]
-    ):
-        codes, packed = packing.unpack(codes, packed, format), None
-    if packed is None:
-        axis = packing.choose_axis(codes.shape, scale.shape, format, axes)
-        if axis is None:
-            return {"values": codes, "packing": None}
-        packed = Packed(axis, codes.shape[axis])
-        codes = packing.pack(codes, axis, scale.shape[axis], format)
-    return {"values": codes, "packing": Packing.of(packed, codes.shape, scale.shape, format)}
 
 
 def assemble(

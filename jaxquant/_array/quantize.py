@@ -11,7 +11,9 @@ from jax import lax
 from jaxquant._array import blocks, checks, codes, taps
 from jaxquant._array.calibration import MinMax
 from jaxquant._array.extras import CHANNEL
-from jaxquant._array.qarray import Meta, QArray, assemble, packed_axis, rebuild, storage
+from jaxquant._array.meta import Meta
+from jaxquant._array.packing import storage
+from jaxquant._array.qarray import QArray, assemble, packed_axis, rebuild
 from jaxquant._array.scheme import Scheme, clips
 
 _INT8 = Scheme()

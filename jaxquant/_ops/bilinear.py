@@ -12,7 +12,8 @@ from jax import lax
 
 from jaxquant._array import codes
 from jaxquant._array.extras import RANGE, adapter_of, without_adapter
-from jaxquant._array.qarray import Meta, Operand, QArray, assemble, dequantize, rebuild
+from jaxquant._array.meta import Meta
+from jaxquant._array.qarray import Operand, QArray, assemble, dequantize, rebuild
 from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes, scale_shape
 from jaxquant._ops.derivative import with_derivative
 from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows_p

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes, packing
+from jaxquant._array.meta import Stack
 from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import (
     Operand,
     QArray,
-    Stack,
     check_codes,
     codes_of,
     dequantize,

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxquant._array.blocks import replaced
 from jaxquant._array.extras import CHANNEL
-from jaxquant._array.packing import Packed
-from jaxquant._array.qarray import QArray, codes_of, rebuild, storage
+from jaxquant._array.packing import Packed, storage
+from jaxquant._array.qarray import QArray, codes_of, rebuild
 from jaxquant._array.scheme import format_of
 from jaxquant._ops import layout
 

@@ -16,19 +16,16 @@ from jax import lax
 from jaxquant._array import blocks, checks, packing, taps
 from jaxquant._array.blocks import Shape, replaced
 from jaxquant._array.extras import is_mark
-from jaxquant._array.packing import Packed
+from jaxquant._array.meta import Meta, Source, Stack
+from jaxquant._array.packing import Packed, storage
 from jaxquant._array.qarray import (
-    Meta,
     QArray,
-    Source,
-    Stack,
     arrays_of,
     codes_of,
     group_size,
     has_adapter,
     packed_axis,
     rebuild,
-    storage,
 )
 from jaxquant._array.scheme import Scheme, format_of
 

@@ -8,15 +8,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._array import blocks, taps
 from jaxquant._array.meshes import shard_count
-from jaxquant._array.qarray import (
-    QArray,
-    arrays_of,
-    group_size,
-    is_qarray,
-    packed_axis,
-    rebuild,
-    storage,
-)
+from jaxquant._array.packing import storage
+from jaxquant._array.qarray import QArray, arrays_of, group_size, is_qarray, packed_axis, rebuild
 
 
 def leaf_shardings(tree: Any, shardings: Any) -> Any:

@@ -58,11 +58,13 @@ def test_narrow_scales_are_learned_in_float32(scheme):
 
 @each_scheme
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_whole_weight_is_widened(scheme, transposed):
+def test_no_whole_weight_is_widened_on_the_portable_path(scheme, transposed, monkeypatch):
+    monkeypatch.setenv("JAXQUANT_CPU_KERNEL", "portable")
     layer = lambda w, x: x @ (w.T if transposed else w)
     w, x = jax.ShapeDtypeStruct((4096, 4096), jnp.float32), jnp.ones((2, 4096))
     q = jq.quantize_params(layer, w, x, recipe=jq.Rule("*", weight=scheme))
-    assert largest_temporary(jq.lift(layer, strict=True), q, x) < w.size * 4 / 8
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert largest_temporary(jq.lift(layer, strict=True), q, x) < w.size * 4 / 8
 
 
 @pytest.mark.parametrize("activation", ["int4", "float8_e4m3fn"])

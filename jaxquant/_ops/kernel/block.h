@@ -1,0 +1,80 @@
+// What both ways of tiling share: where one block of a product lies, and how to read and write it.
+#pragma once
+
+#include "operands.h"
+
+namespace jaxquant {
+namespace {
+
+template <class Isa, class A>
+struct Operands {
+  using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
+  using Vec = typename A::Vec;
+  using Total = typename A::Total;
+  using Word = typename A::Word;
+  static constexpr int kLanes = sizeof(Ints) / 4, kBytes = sizeof(Ints);
+  static constexpr int kPlanes = A::kPlanes, kCodes = A::kCodes;
+
+  Operands(const Problem& p, const Block& b, void* scratch)
+      : arithmetic_(p),
+        x_(p, b.row),
+        parameters_(p),
+        w_(p.w + b.col * (p.transposed ? p.w_stride : 1)),
+        out_(static_cast<uint32_t*>(b.out) + b.row * p.n + b.col),
+        scratch_(static_cast<char*>(scratch)),
+        rows_(b.rows),
+        col_(b.col),
+        cols_(b.cols),
+        first_(b.first / kCodes),
+        end_(CeilDiv(b.first + b.depth, kCodes)),
+        bytes_(CeilDiv(p.k, kCodes / 4)),
+        n_(p.n),
+        w_stride_(p.w_stride),
+        groups_(p.groups),
+        span_(A::kGrouped ? Span(p) / kCodes : 1),
+        quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
+        transposed_(p.transposed) {}
+
+  static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
+
+  // One quad of kBytes columns of a (k, n) weight; Isa::Unscramble puts them in order.
+  JQ_INLINE void LoadQuads(int64_t quad, int64_t col, Ints quads[4]) const {
+    const int64_t k = 4 * quad;
+    if (__builtin_expect(k + 4 <= bytes_ && col + kBytes <= cols_, 1)) {
+      JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = Load<Ints>(w_ + (k + i) * w_stride_ + col);
+    } else {
+      JQ_UNROLL for (int i = 0; i < 4; ++i) {
+        quads[i] = LoadUpTo<Ints>(w_ + Min(k + i, bytes_ - 1) * w_stride_ + col, cols_ - col);
+      }
+    }
+    Isa::InterleaveBytes(quads);
+  }
+
+  // Writes up to kLanes results.
+  JQ_INLINE void Write(int64_t row, int64_t col, Total sums, int64_t count) const {
+    if constexpr (A::kInteger && !A::kGrouped) {
+      if (first_ == 0) sums += *x_.Last(row);
+    }
+    uint32_t* to = out_ + row * n_ + col;
+    if (count >= kLanes) return Store(to, sums);
+    const Total part = sums;
+    if (count > 0) std::memcpy(to, &part, 4 * count);
+  }
+
+  A arithmetic_;
+  Rows<Isa, A> x_;
+  Parameters<Isa> parameters_;
+  const uint8_t* w_;
+  uint32_t* out_;
+  char* scratch_;
+  int64_t rows_, col_, cols_;
+  int64_t first_, end_;  // In quads, as span_ is
+  int64_t bytes_;        // Along k
+  int64_t n_, w_stride_, groups_, span_;
+  int quad_shift_;  // From a quad to its group
+  bool transposed_;
+};
+
+}  // namespace
+}  // namespace jaxquant

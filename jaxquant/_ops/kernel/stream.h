@@ -1,0 +1,187 @@
+// Up to kStreamRows rows of x: the weight is used as it comes from memory.
+#pragma once
+
+#include "block.h"
+
+namespace jaxquant {
+namespace {
+
+template <class Isa, class A>
+struct Streams : Operands<Isa, A> {
+  using Base = Operands<Isa, A>;
+  using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::col_,
+      Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_, Base::w_stride_,
+      Base::groups_, Base::quad_shift_, Base::transposed_, Base::Splat, Base::LoadQuads,
+      Base::Write;
+  using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
+  using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
+  // How far prefetching runs ahead of a stream, at least, and the columns in one of its chunks.
+  static constexpr int64_t kAhead = 8192, kChunk = 1024;
+
+  void Run(int64_t m) const {
+    static_assert(kStreamRows == 4);
+    switch (m) {
+      case 1:
+        return transposed_ ? StreamDots<1>() : StreamRows<1>();
+      case 2:
+        return transposed_ ? StreamDots<2>() : StreamRows<2>();
+      case 3:
+        return transposed_ ? StreamDots<3>() : StreamRows<3>();
+      default:
+        return transposed_ ? StreamDots<4>() : StreamRows<4>();
+    }
+  }
+
+  static JQ_INLINE Total SumLanes(Total v) {
+    typedef decltype(+v[0]) Four __attribute__((vector_size(16)));
+    const char* lanes = reinterpret_cast<const char*>(&v);
+    Four sum = Load<Four>(lanes);
+    JQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += Load<Four>(lanes + i);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]) - Total{};
+  }
+
+  // A few rows times an (n, k) weight: dot products along the weight's rows.
+  template <int M>
+  void StreamDots() const {
+    constexpr int kAtOnce = M <= 2 ? 4 : 2;
+    const Streams d = *this;  // A local copy stays in registers across the stores.
+    const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
+    float* scales = reinterpret_cast<float*>(scratch_);
+    float* zeros = scales + converted;
+    // Each lane's group, counting from the vector's first. In the last, lanes can pass the end.
+    Ints groups{}, last_groups{};
+    for (int i = 0; A::kGrouped && i < kLanes; ++i) {
+      groups[i] = i >> quad_shift_;
+      last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
+    }
+    for (int64_t col = 0; col < d.cols_; col += kAtOnce) {
+      const int64_t count = Min(kAtOnce, d.cols_ - col);
+      if constexpr (A::kGrouped) {
+        const int64_t first = (d.col_ + col) * d.groups_, left = d.n_ * d.groups_ - first;
+        for (int64_t i = 0; i < count * d.groups_ + kLanes; i += kLanes) {
+          const int64_t at = first + Min(i, left);
+          d.parameters_.Prefetch(at + kAtOnce * d.groups_ + kAhead / 16);
+          Store(scales + i, d.parameters_.Scales(at, left - i));
+          Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
+        }
+      }
+      Total totals[kAtOnce][M] = {};
+      uintptr_t ahead = Address(d.w_) + col * d.w_stride_ + Max(kAtOnce * d.w_stride_, kAhead);
+      auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
+        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+          const int64_t own = Min(r, count - 1);
+          const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
+          if (r % (64 / kBytes) == 0) Prefetch(ahead), ahead += 64;
+          Vec planes[kPlanes];
+          d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
+          JQ_UNROLL for (int m = 0; m < M; ++m) {
+            Vec sum{};
+            if constexpr (!A::kGrouped) sum = totals[r][m];
+            JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
+              sum = A::Mac(sum, planes[p], Load<Vec>(d.x_.Planes(m) + (v * kPlanes + p) * kLanes));
+            }
+            if constexpr (A::kGrouped) {
+              const int64_t at = own * d.groups_ + (v * kLanes >> d.quad_shift_);
+              const Floats zero = Isa::Permute(Load<Floats>(zeros + at), lanes);
+              const Floats x = Load<Floats>(d.x_.Sums(m) + v * kLanes);
+              totals[r][m] +=
+                  Isa::Permute(Load<Floats>(scales + at), lanes) * (A::Finish(sum) - zero * x);
+            } else {
+              totals[r][m] = sum;
+            }
+          }
+        }
+      };
+      for (int64_t v = 0; v < whole; ++v) accumulate(v, kBytes, groups);
+      if (d.bytes_ % kBytes) accumulate(whole, d.bytes_ % kBytes, last_groups);
+      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          if (r < count) d.Write(m, col + r, SumLanes(totals[r][m]), 1);
+        }
+      }
+    }
+  }
+
+  // A few rows times a (k, n) weight: four of its rows at a time are added to sums in the cache.
+  // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
+  template <int M>
+  void StreamRows() const {
+    const Streams d = *this;
+    const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
+    Total* totals = reinterpret_cast<Total*>(scratch_);
+    Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
+    std::memset(totals, 0, (vecs + A::kGrouped * kChunk / kLanes * M) * kBytes);
+    const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
+    Prefetcher ahead(w_, (4 * first_ + lead) * w_stride_, cols_, w_stride_);
+    for (int64_t first = d.first_; first < d.end_; first += d.span_) {
+      const int64_t end = Min(first + d.span_, d.end_);
+      for (int64_t start = 0; start < d.cols_; start += chunk) {
+        const int64_t stop = Min(start + chunk, d.cols_);
+        for (int64_t q = first; q < end; ++q) {
+          Vec x[M][kPlanes];
+          JQ_UNROLL for (int i = 0; i < M * kPlanes; ++i) {
+            x[i / kPlanes][i % kPlanes] =
+                Splat(d.x_.Planes(i / kPlanes) + q * kPlanes + i % kPlanes);
+          }
+          Vec* slot = sums;
+          for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
+            ahead.Next<kBytes / 16>();
+            Ints quads[4];
+            d.LoadQuads(q, col, quads);
+            JQ_UNROLL for (int j = 0; j < 4; ++j) {
+              Vec planes[kPlanes];
+              d.arithmetic_.Spread(quads[j], planes);
+              JQ_UNROLL for (int m = 0; m < M; ++m) {
+                Vec sum = slot[4 * m + j];
+                JQ_UNROLL for (int p = 0; p < kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
+                slot[4 * m + j] = sum;
+              }
+            }
+          }
+        }
+        if constexpr (A::kGrouped)
+          d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
+      }
+    }
+    for (int64_t col = 0; col < cols_; col += kBytes) {
+      for (int m = 0; m < M; ++m, totals += 4) {
+        if constexpr (!A::kGrouped) Unscramble(totals);
+        for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+      }
+    }
+  }
+
+  // Adds the sums of a span of quads and a chunk of columns to the totals, and clears them.
+  template <int M>
+  JQ_INLINE void ScaleSums(int64_t first, int64_t end, int64_t col, int64_t stop, Vec* sums,
+                           Total* totals) const {
+    float x[M] = {};
+    for (int64_t q = first; q < end; ++q) {
+      JQ_UNROLL for (int m = 0; m < M; ++m) x[m] += Load<float>(x_.Sums(m) + q);
+    }
+    for (; col < stop; col += kBytes, sums += 4 * M, totals += 4 * M) {
+      JQ_UNROLL for (int m = 0; m < M; ++m) Unscramble(sums + 4 * m);
+      const int64_t at = (first >> quad_shift_) * n_ + col_ + col, left = cols_ - col;
+      JQ_UNROLL for (int j = 0; j < 4; ++j) {
+        const int64_t skip = Min(j * kLanes, left);
+        if (j * kLanes % 32 == 0) parameters_.Prefetch(at + skip + n_);
+        const Floats scale = parameters_.Scales(at + skip, left - skip);
+        const Floats zero =
+            ToFloats<Isa>(parameters_.Zeros(at + skip, left - skip) + arithmetic_.zero);
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          totals[4 * m + j] += scale * (A::Finish(sums[4 * m + j]) - zero * x[m]);
+          sums[4 * m + j] = Vec{};
+        }
+      }
+    }
+  }
+
+  static JQ_INLINE void Unscramble(Vec v[4]) {
+    Ints bits[4] = {(Ints)v[0], (Ints)v[1], (Ints)v[2], (Ints)v[3]};
+    Isa::Unscramble(bits);
+    JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (Vec)bits[j];
+  }
+};
+
+}  // namespace
+}  // namespace jaxquant
