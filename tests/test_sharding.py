@@ -116,6 +116,27 @@ def test_a_cut_inside_a_group_repeats_the_scales_and_one_inside_a_byte_repacks()
         jax.shard_map(jq.dequantize, mesh=rows.mesh, in_specs=(specs,), out_specs=P("x"))(moved)
 
 
+@each_kind
+def test_cut_groups_are_right_under_jit_and_refused_by_shard_map(kind):
+    mesh, layer, x = mesh_of(kind), lambda w, x: x @ w, X[:, :48]
+    w, scheme = uneven(48, 8), jq.Scheme("int4", symmetric=False, reduce_axis=0, group_size=16)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(w, P("x"))
+        q = jq.quantize(placed, scheme)
+        slope = jax.jit(
+            jax.grad(lambda w: jq.quantize(w, scheme, scale=q.scale, zero_point=q.zero_point).sum())
+        )(placed)
+        part = jq.lift(lambda w, x: lax.psum(layer(w, x), "x"))
+        specs = jq.leaf_shardings(q, P("x")), P(None, "x")
+        with pytest.raises(ValueError, match="whole groups"):
+            jax.jit(jax.shard_map(part, in_specs=specs, out_specs=P()))(
+                *jax.device_put((q, x), specs)
+            )
+        floats = np.asarray(q)
+    np.testing.assert_array_equal(floats, jq.quantize(w, scheme))
+    assert np.mean(np.asarray(slope)) > 0.95
+
+
 def test_abstract_parameters_keep_their_shardings():
     shardings = on(mesh_of(), SPECS)
     abstract = jax.tree.map(

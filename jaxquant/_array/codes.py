@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant._array import blocks, scales
 from jaxquant._array.calibration import Calibrator, Grid, Range
-from jaxquant._array.meshes import keeps_sharding
+from jaxquant._array.meshes import keeps_sharding, split_like
 from jaxquant._array.scheme import Scheme, clips, code_range, format_of, reduced_axes, scale_shape
 
 _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
@@ -111,7 +111,7 @@ def _round(
 ) -> tuple[jax.Array, jax.Array, jax.Array | int]:
     """x in steps, its level before clipping, and zero's code."""
     dtype = working_dtype(x.dtype)
-    spread = lambda param: blocks.expand(param, x.shape, scheme.group_size).astype(dtype)
+    spread = lambda p: split_like(blocks.expand(p, x.shape, scheme.group_size), x).astype(dtype)
     steps = divide(x.astype(dtype), spread(scale))
     noise = None if key is None else jax.random.uniform(key, x.shape, dtype)
     rounded = format_of(scheme).round(steps, noise)

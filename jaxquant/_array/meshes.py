@@ -25,14 +25,24 @@ def shard_count(mesh: Any, names: Any) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
-def replicated(tree: Any) -> Any:
-    def whole(x: Any) -> Any:
-        if explicit_sharding(x) is None:
-            return x
-        sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-        return jax.reshard(x, sharding.update(spec=PartitionSpec()))
+def _resharded(x: Any, like: Any, spec: PartitionSpec) -> Any:
+    sharding = jax.typeof(like).sharding if isinstance(like, jax.core.Tracer) else like.sharding
+    return jax.reshard(x, sharding.update(spec=spec))
 
+
+def replicated(tree: Any) -> Any:
+    whole = lambda x: x if explicit_sharding(x) is None else _resharded(x, x, PartitionSpec())
     return jax.tree.map(whole, tree)
+
+
+def split_like(x: Any, other: Any) -> Any:
+    """`x`, sharded as `other` is along the axes that are as long in both."""
+    if (sharding := explicit_sharding(other)) is None:
+        return x
+    triples = zip(x.shape, other.shape, sharding.spec, strict=True)
+    return _resharded(
+        x, other, PartitionSpec(*(name if m == n else None for m, n, name in triples))
+    )
 
 
 def in_auto_mode(

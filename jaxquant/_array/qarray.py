@@ -252,7 +252,10 @@ def check_codes(q: QArray) -> None:
             "its leaves were cast separately. Call astype on the QArray itself, and pass "
             "is_leaf=lambda x: isinstance(x, jq.QArray) to jax.tree.map."
         )
-    if (group_size(q) or 1) > 1 and q.scale.shape == q.shape and min(q.shape, default=0) > 1:
+    # shard_map can hand a device part of the codes with all of the scales.
+    size, axis = group_size(q) or 1, blocks.grouped_axis(q.scale.shape, q.shape)
+    ungrouped = size > 1 and q.scale.shape == q.shape and min(q.shape, default=0) > 1
+    if ungrouped or (axis is not None and q.scale.shape[axis] != -(-q.shape[axis] // size)):
         raise blocks.mismatch(q.scale.shape, q.shape)
 
 

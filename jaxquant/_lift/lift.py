@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant._array import taps
 from jaxquant._array.frozen import is_frozen, thawed
-from jaxquant._array.qarray import float_type, is_parameter, is_qarray
+from jaxquant._array.qarray import check_codes, float_type, is_parameter, is_qarray
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.values import Named, path_name, unnamed
 
@@ -55,6 +55,8 @@ def interpret(interpreter: Interpreter, fn: Any, args: Any, kwargs: Any) -> Any:
         _check_updates_are_returned(before, _variables((fn, args, kwargs)), out)
         return out
 
+    for x in named.values():
+        check_codes(x.q)
     types = [float_type(x.q) for x in named.values()]
     jaxpr, rebuild_output = trace(on_floats, types)
     return rebuild_output(map(unnamed, interpreter.run(jaxpr, list(named.values()))))
