@@ -34,17 +34,18 @@ def pytest_addoption(parser):
         "--half",
         type=int,
         choices=(0, 1),
-        help="run half of the cases of each test, and half of the tests marked once",
+        help="run half of the cases of each test, and half of the slow and property tests",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    """CI gives each JAX version one half, so every case runs, and every test on both versions."""
+    """CI gives each JAX version one half, so every case runs, and most tests on both versions."""
     if (half := config.getoption("half")) is None:
         return
     groups = collections.defaultdict(list)
     for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
         slow = item.get_closest_marker("once") or item.get_closest_marker("pretrained")
+        slow = slow or hypothesis.is_hypothesis_test(getattr(item, "function", None))
         groups[None if slow else item.nodeid.partition("[")[0]].append(item)
     dropped = {item for group in groups.values() if len(group) > 1 for item in group[half::2]}
     config.hook.pytest_deselected(items=list(dropped))

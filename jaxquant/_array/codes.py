@@ -150,7 +150,11 @@ def recode(
         fits = format_of(scheme).round(divide(scale, old) * last, noise) <= last
         exact = scale = jnp.where(fits & (old <= 2 * above), old, above)
     elif noise is None:
-        exact = scale = scales.rounded(scale, scheme.scale_dtype, up=False)
+        near, above = (scales.rounded(scale, scheme.scale_dtype, up=up) for up in (False, True))
+        if scheme.scale_dtype != "float32":
+            clipped = ~slopes(x, near, zero_point, None, scheme)[0]
+            count = blocks.sum_blocks(clipped.astype(jnp.int32), scale.shape, scheme.group_size)
+            exact = scale = jnp.where(count > 0, above, near)
     else:  # With codes from the exact scale, the product of the two is unbiased.
         scale = scales.rounded(scale, scheme.scale_dtype, up=noise)
     return encode(x, exact, zero_point, key, scheme), scale, zero_point
