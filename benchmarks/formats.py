@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=4096, help="the side of the square weight")
     parser.add_argument("--rows", type=int, nargs="+", default=(1, 16, 256))
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=101)
     args = parser.parse_args()
     rng = np.random.default_rng(0)
     w = jnp.asarray(rng.standard_normal((args.size, args.size), np.float32))
