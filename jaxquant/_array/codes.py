@@ -118,7 +118,8 @@ def _round(
     # Round before adding the zero point: an odd one would move which way a tie falls.
     if zero_point is None:
         return steps, rounded, 0
-    return steps, rounded + spread(zero_point), spread(zero_point)
+    zero = spread(zero_point)
+    return steps, rounded + zero, zero
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

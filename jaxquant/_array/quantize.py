@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxquant._array import blocks, checks, codes, taps
 from jaxquant._array.calibration import MinMax
-from jaxquant._array.extras import CHANNEL
 from jaxquant._array.meta import Meta
 from jaxquant._array.packing import storage
 from jaxquant._array.qarray import QArray, assemble, packed_axis, rebuild
@@ -77,8 +76,8 @@ def fake_quantize(
 
 def requantize(q: QArray, x: jax.Array, key: jax.Array | None = None) -> QArray:
     """`x` in q's format. The range is min-max, since clipping again and again would shrink it."""
-    if CHANNEL in q._extras:
-        x = x / q._extras[CHANNEL][..., 0].astype(x.dtype)
+    if q.channel_scale is not None:
+        x = x / q.channel_scale.astype(x.dtype)
     scheme = dataclasses.replace(q.scheme, calibration=MinMax())
     values, scale, zero_point = codes.recode(lax.stop_gradient(x), q.scale, key, scheme)
     new = assemble(values, scale, zero_point, Meta(scheme, q.dtype))

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxquant._array import codes
 from jaxquant._array.calibration import MinMax
-from jaxquant._array.extras import CHANNEL, MARK, RANGE
+from jaxquant._array.extras import MARK, RANGE
 from jaxquant._array.qarray import QArray, is_qarray, rebuild
 from jaxquant._lift.interpreter import Interpreter, Observer
 from jaxquant._model.plan import Choice
@@ -103,9 +103,9 @@ def count_clipped(run: Run, weights: Mapping[str, Any]) -> dict[str, jax.Array]:
 
 def _as_quantized(x: jax.Array, weight: QArray, eqn: Any, side: int) -> jax.Array:
     """An input as its quantizer sees it: in float32, after any channel scales."""
-    if CHANNEL in weight._extras:
+    if weight.channel_scale is not None:
         find = dot_places if eqn.primitive.name == "dot_general" else conv_places
         places = find(eqn.params["dimension_numbers"], side)
-        scaled = times_channel(x, weight._extras[CHANNEL][..., 0], places)
+        scaled = times_channel(x, weight.channel_scale, places)
         x = x if scaled is None else scaled
     return x.astype(jnp.float32)
