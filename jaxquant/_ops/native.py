@@ -23,7 +23,7 @@ _VARIABLE = "JAXQUANT_CPU_KERNEL"
 _LIBRARY = "libjaxquant.so"
 _HANDLERS = {"jaxquant_dot": "JaxquantDot", "jaxquant_quantize_rows": "JaxquantQuantizeRows"}
 _ABI = 2
-# The longest sum for which the kernel converts or quantizes its input.
+# The longest sum for which the kernel converts or quantizes its input, or takes groups.
 _MAX_CONVERTED = 1 << 17
 
 
@@ -131,6 +131,8 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
     if not scales or layout.is_per_column(scales):
         return True
     size, length = layout.group_size or 0, x.shape[2]
+    if length > _MAX_CONVERTED:
+        return False
     grouped = (
         size >= 8 and size.bit_count() == 1 and scales[0].shape[summed - 3] == -(-length // size)
     )

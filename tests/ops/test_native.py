@@ -155,6 +155,13 @@ def test_calls_from_several_threads(kernel, recipe):
             np.testing.assert_array_equal(out, expected)
 
 
+@pytest.mark.parametrize("length", [1 << 17, 1 << 19])
+def test_more_groups_than_the_scratch_memory_holds(kernel, length):
+    q = jq.quantize(uneven(4, length), jq.Scheme(reduce_axis=1, group_size=8))
+    x = uneven(length)
+    assert_close(q @ x, decoded(q) @ decoded(x), 1e-3)
+
+
 def test_an_unknown_kernel_lists_the_choices(monkeypatch):
     monkeypatch.setenv("JAXQUANT_CPU_KERNEL", "avx3")
     with pytest.raises(ValueError, match=r"'avx3'.*portable"):

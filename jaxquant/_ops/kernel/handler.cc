@@ -87,7 +87,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   p.levels = nibbles ? levels.begin() : nullptr;
   p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
   const bool given = p.x_type == Type::kInt8,
-             converted = quantize || nibbles || p.x_type == Type::kBfloat16;
+             converted = quantize || nibbles || p.groups > 1 || p.x_type == Type::kBfloat16;
   if (p.x_type == Type::kNone || p.x_type == Type::kFloat16 ||
       (given && (quantize || nibbles || weight.size() > 1)) ||
       out->element_type() != (given ? ffi::S32 : ffi::F32) || (converted && p.k > kMaxConverted)) {

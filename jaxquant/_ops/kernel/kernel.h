@@ -52,7 +52,7 @@ constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 1024, kMa
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 constexpr size_t kScratchBytes = 1 << 20;
-// The longest row that can be converted or quantized in the scratch memory.
+// The longest row whose conversion, or whose groups' scales, fit in the scratch memory.
 constexpr int64_t kMaxConverted = 1 << 17;
 
 // `scratch` is kScratchBytes of 64-byte-aligned memory that no other thread is using.
