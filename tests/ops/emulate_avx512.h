@@ -29,15 +29,12 @@ inline int32_t HalfBits(uint16_t lane) {
 }
 
 #undef _mm512_shuffle_i32x4
-#undef _mm512_inserti32x4
 #define _mm512_cvtepi8_epi32(v) EmulatedWiden<int8_t>(v, Same)
 #define _mm512_cvtepu16_epi32(v) EmulatedWiden<uint16_t>(v, Same)
 #define _mm512_cvtph_ps(v) EmulatedWiden<uint16_t>(v, HalfBits)
 #define _mm512_permutexvar_epi32 simde_mm512_permutexvar_epi32
 #define __m512i simde__m512i
 #define _mm512_dpbusd_epi32 EmulatedDpbusd
-#define _mm512_castsi128_si512 simde_mm512_castsi128_si512
-#define _mm512_inserti32x4 simde_mm512_inserti32x4
 #define _mm512_shuffle_i32x4 simde_mm512_shuffle_i32x4
 #define _mm512_unpackhi_epi8 simde_mm512_unpackhi_epi8
 #define _mm512_unpacklo_epi8 simde_mm512_unpacklo_epi8

@@ -213,4 +213,4 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
     command += [f"-DKERNEL={symbol}", *sources, HERE / "check_kernel.cc", "-o", tmp_path / "check"]
     subprocess.run(command, check=True)
     done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
-    assert (done.stdout, done.stderr) == ("0 wrong sums in 1192 products\n", "")
+    assert (done.stdout, done.stderr) == ("0 wrong sums in 1208 products\n", "")

@@ -88,6 +88,20 @@ struct FloatBytes : FloatBase<Isa, 4, kHasGroups> {
   uint32_t flip;
   explicit FloatBytes(const Problem& p) : flip(p.is_unsigned ? 0x80808080u : 0) {}
 
+  // Widens the four vectors of codes that `read` gives, as they lie. It costs less than Spread.
+  template <class Read>
+  JQ_INLINE void Widen(const Read& read, typename Isa::Floats planes[4]) const {
+    using Quarters = typename Isa::Quarters;
+    typedef uint32_t Words __attribute__((vector_size(sizeof(Quarters))));
+    if (__builtin_expect(flip, 0)) {
+      JQ_UNROLL for (int p = 0; p < 4; ++p) {
+        planes[p] = ToFloats<Isa>(Isa::WidenSigned((Quarters)((Words)read(p) ^ flip)));
+      }
+    } else {
+      JQ_UNROLL for (int p = 0; p < 4; ++p) planes[p] = ToFloats<Isa>(Isa::WidenSigned(read(p)));
+    }
+  }
+
   JQ_INLINE void Spread(typename Isa::Ints quads, typename Isa::Floats planes[4]) const {
     using Ints = typename Isa::Ints;
     JQ_UNROLL for (int p = 0; p < 4; ++p) {

@@ -81,12 +81,16 @@ struct Avx2 {
     v[3] = (Ints)_mm256_permute2x128_si256(c, d, 0x31);
   }
 
-  // Lane i of v[j] becomes quad j of row i.
-  static JQ_INLINE void LoadTransposed(const uint8_t* w, int64_t stride, Ints v[4]) {
-    Raw r[4];
-    JQ_UNROLL for (int i = 0; i < 4; ++i) {
-      r[i] = _mm256_set_m128i(Load<__m128i>(w + (i + 4) * stride), Load<__m128i>(w + i * stride));
+  // Reads 64 bytes of a row for each 16-byte half: v[c] takes the cth 16 bytes of each row.
+  static JQ_INLINE void LoadChunks(const uint8_t* w, int64_t stride, Ints v[4]) {
+    JQ_UNROLL for (int c = 0; c < 4; ++c) {
+      v[c] = (Ints)_mm256_set_m128i(Load<__m128i>(w + stride + 16 * c), Load<__m128i>(w + 16 * c));
     }
+  }
+
+  // Lane i of v[j] becomes lane j of v[i], within each 16-byte half.
+  static JQ_INLINE void TransposeWords(Ints v[4]) {
+    const Raw r[4] = {(Raw)v[0], (Raw)v[1], (Raw)v[2], (Raw)v[3]};
     const Raw a = _mm256_unpacklo_epi32(r[0], r[1]), b = _mm256_unpackhi_epi32(r[0], r[1]);
     const Raw c = _mm256_unpacklo_epi32(r[2], r[3]), d = _mm256_unpackhi_epi32(r[2], r[3]);
     v[0] = (Ints)_mm256_unpacklo_epi64(a, c);

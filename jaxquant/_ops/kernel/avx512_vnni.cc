@@ -66,14 +66,13 @@ struct Avx512Vnni {
     v[3] = (Ints)_mm512_shuffle_i32x4(b, d, 0xdd);
   }
 
-  static JQ_INLINE void LoadTransposed(const uint8_t* w, int64_t stride, Ints v[4]) {
-    Raw r[4];
-    JQ_UNROLL for (int i = 0; i < 4; ++i) {
-      r[i] = _mm512_castsi128_si512(Load<__m128i>(w + i * stride));
-      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 4) * stride), 1);
-      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 8) * stride), 2);
-      r[i] = _mm512_inserti32x4(r[i], Load<__m128i>(w + (i + 12) * stride), 3);
-    }
+  static JQ_INLINE void LoadChunks(const uint8_t* w, int64_t stride, Ints v[4]) {
+    JQ_UNROLL for (int i = 0; i < 4; ++i) v[i] = Load<Ints>(w + i * stride);
+    Unscramble(v);
+  }
+
+  static JQ_INLINE void TransposeWords(Ints v[4]) {
+    const Raw r[4] = {(Raw)v[0], (Raw)v[1], (Raw)v[2], (Raw)v[3]};
     const Raw a = _mm512_unpacklo_epi32(r[0], r[1]), b = _mm512_unpackhi_epi32(r[0], r[1]);
     const Raw c = _mm512_unpacklo_epi32(r[2], r[3]), d = _mm512_unpackhi_epi32(r[2], r[3]);
     v[0] = (Ints)_mm512_unpacklo_epi64(a, c);

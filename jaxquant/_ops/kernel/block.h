@@ -38,17 +38,11 @@ struct Operands {
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
 
-  // One quad of kBytes columns of a (k, n) weight; Isa::Unscramble puts them in order.
-  JQ_INLINE void LoadQuads(int64_t quad, int64_t col, Ints quads[4]) const {
-    const int64_t k = 4 * quad;
-    if (__builtin_expect(k + 4 <= bytes_ && col + kBytes <= cols_, 1)) {
-      JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = Load<Ints>(w_ + (k + i) * w_stride_ + col);
-    } else {
-      JQ_UNROLL for (int i = 0; i < 4; ++i) {
-        quads[i] = LoadUpTo<Ints>(w_ + Min(k + i, bytes_ - 1) * w_stride_ + col, cols_ - col);
-      }
-    }
-    Isa::InterleaveBytes(quads);
+  template <class V>
+  static JQ_INLINE void Unscramble(V v[4]) {
+    Ints bits[4] = {(Ints)v[0], (Ints)v[1], (Ints)v[2], (Ints)v[3]};
+    Isa::Unscramble(bits);
+    JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (V)bits[j];
   }
 
   // Writes up to kLanes results.

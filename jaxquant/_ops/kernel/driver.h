@@ -7,28 +7,27 @@
 namespace jaxquant {
 namespace {
 
-template <class Isa, class A>
-void Run(const Problem& p, const Block& b, void* scratch) {
-  if (p.m <= kStreamRows) return Streams<Isa, A>(p, b, scratch).Run(p.m);
-  Panels<Isa, A>(p, b, scratch).Run(p.m <= kFewRows);
+template <class Isa, class Use>
+void WithArithmetic(const Problem& p, const Use& use) {
+  if (p.levels && p.integer) return use(IntegerNibbles<Isa>(p));
+  if (p.levels) return use(FloatNibbles<Isa>(p));
+  if (p.integer) return use(IntegerBytes<Isa>(p));
+  if (p.scales) return use(FloatBytes<Isa, true>(p));
+  use(FloatBytes<Isa, false>(p));
 }
 
 template <class Isa>
 void Prepare(const Problem& p, int64_t row, void* scratch) {
-  if (p.levels && p.integer) return Rows<Isa, IntegerNibbles<Isa>>(p, 0).Prepare(p, row, scratch);
-  if (p.levels) return Rows<Isa, FloatNibbles<Isa>>(p, 0).Prepare(p, row, scratch);
-  if (p.integer) return Rows<Isa, IntegerBytes<Isa>>(p, 0).Prepare(p, row, scratch);
-  if (p.scales) return Rows<Isa, FloatBytes<Isa, true>>(p, 0).Prepare(p, row, scratch);
-  Rows<Isa, FloatBytes<Isa, false>>(p, 0).Prepare(p, row, scratch);
+  WithArithmetic<Isa>(p, [&](auto a) { Rows<Isa, decltype(a)>(p, 0).Prepare(p, row, scratch); });
 }
 
 template <class Isa>
 void Multiply(const Problem& p, const Block& b, void* scratch) {
-  if (p.levels && p.integer) return Run<Isa, IntegerNibbles<Isa>>(p, b, scratch);
-  if (p.levels) return Run<Isa, FloatNibbles<Isa>>(p, b, scratch);
-  if (p.integer) return Run<Isa, IntegerBytes<Isa>>(p, b, scratch);
-  if (p.scales) return Run<Isa, FloatBytes<Isa, true>>(p, b, scratch);
-  Run<Isa, FloatBytes<Isa, false>>(p, b, scratch);
+  WithArithmetic<Isa>(p, [&](auto a) {
+    using A = decltype(a);
+    if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
+    Panels<Isa, A>(p, b, scratch).Run(p.m <= kFewRows);
+  });
 }
 
 }  // namespace

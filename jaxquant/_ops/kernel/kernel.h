@@ -44,8 +44,9 @@ struct Block {
   void* out;
 };
 
-// Up to kStreamRows rows, the weight is used straight from memory. Up to kFewRows it is unpacked in
-// strips that fit the first cache, and beyond that in panels that fit the second.
+// Up to kStreamRows rows, the weight is always used straight from memory. Up to kFewRows it may be
+// unpacked in strips that fit the first cache, and beyond that it is, in panels that fit the
+// second.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 1024, kMaxStreamCols = 4096;

@@ -51,10 +51,13 @@ struct Neon {
 
   static JQ_INLINE void Unscramble(Ints*) {}
 
-  static JQ_INLINE void LoadTransposed(const uint8_t* w, int64_t stride, Ints v[4]) {
-    const uint32x4x2_t a = vzipq_u32(Load<uint32x4_t>(w), Load<uint32x4_t>(w + stride));
-    const uint32x4x2_t b =
-        vzipq_u32(Load<uint32x4_t>(w + 2 * stride), Load<uint32x4_t>(w + 3 * stride));
+  static JQ_INLINE void LoadChunks(const uint8_t* w, int64_t, Ints v[4]) {
+    JQ_UNROLL for (int c = 0; c < 4; ++c) v[c] = Load<Ints>(w + 16 * c);
+  }
+
+  static JQ_INLINE void TransposeWords(Ints v[4]) {
+    const uint32x4x2_t a = vzipq_u32((uint32x4_t)v[0], (uint32x4_t)v[1]);
+    const uint32x4x2_t b = vzipq_u32((uint32x4_t)v[2], (uint32x4_t)v[3]);
     JQ_UNROLL for (int i = 0; i < 2; ++i) {
       v[2 * i] = (Ints)vzip1q_u64((uint64x2_t)a.val[i], (uint64x2_t)b.val[i]);
       v[2 * i + 1] = (Ints)vzip2q_u64((uint64x2_t)a.val[i], (uint64x2_t)b.val[i]);

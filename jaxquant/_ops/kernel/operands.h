@@ -12,6 +12,12 @@ JQ_INLINE int64_t Span(const Problem& p) { return Min(int64_t{1} << p.group_shif
 // When a panel is unpacked, 4-bit codes lose their zero point and gain this, to stay unsigned.
 constexpr int kNibbleLift = 15;
 
+// Whether a stream widens the codes in the order of memory, and has no use for quads.
+template <class A>
+constexpr bool InOrder(int64_t m) {
+  return !A::kInteger && !A::kGrouped && m <= 2;
+}
+
 // A prepared row holds kPlanes words for each quad, then a word for each quad of grouped codes,
 // then one for the whole row.
 template <class Isa, class A>
@@ -76,7 +82,7 @@ class Rows {
     constexpr int kQuads = kDepthUnit / kCodes, kPlanes = A::kPlanes;
     uint32_t* __restrict to = Planes(row) + k / kCodes * kPlanes;
     const bool streamed = p.m <= kStreamRows;
-    if (streamed && p.transposed) {
+    if (streamed && p.transposed && !InOrder<A>(p.m)) {
       for (int q = 0; q < kQuads; q += kLanes) {
         JQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
           for (int i = 0; i < kLanes; ++i) {
@@ -144,23 +150,22 @@ template <class Isa>
 class Parameters {
   using Ints = typename Isa::Ints;
   using Floats = typename Isa::Floats;
-  static constexpr int kLanes = sizeof(Ints) / 4;
 
  public:
   explicit Parameters(const Problem& p)
       : scales_(static_cast<const char*>(p.scales)), zeros_(p.zeros), type_(p.scale_type) {}
 
-  // Up to `count` of them from `index` on, `stride` apart.
-  JQ_INLINE Floats Scales(int64_t index, int64_t count, int64_t stride = 1) const {
+  // Up to `count` of them from `index` on.
+  JQ_INLINE Floats Scales(int64_t index, int64_t count) const {
     if (type_ == Type::kNone) return 1.0f + Floats{};
-    if (type_ == Type::kFloat32) return Gather<Floats, 4>(scales_, index, count, stride);
-    const auto halves = Gather<typename Isa::Halves, 2>(scales_, index, count, stride);
+    if (type_ == Type::kFloat32) return LoadUpTo<Floats>(scales_ + 4 * index, 4 * count);
+    const auto halves = LoadUpTo<typename Isa::Halves>(scales_ + 2 * index, 2 * count);
     return type_ == Type::kFloat16 ? Isa::FromFloat16(halves) : (Floats)(Isa::Widen(halves) << 16);
   }
 
-  JQ_INLINE Ints Zeros(int64_t index, int64_t count, int64_t stride = 1) const {
+  JQ_INLINE Ints Zeros(int64_t index, int64_t count) const {
     if (!zeros_) return Ints{};
-    return Isa::WidenSigned(Gather<typename Isa::Quarters, 1>(zeros_, index, count, stride));
+    return Isa::WidenSigned(LoadUpTo<typename Isa::Quarters>(zeros_ + index, count));
   }
 
   JQ_INLINE void Prefetch(int64_t index) const {
@@ -169,17 +174,6 @@ class Parameters {
   }
 
  private:
-  template <class T, int kSize>
-  static JQ_INLINE T Gather(const void* all, int64_t index, int64_t count, int64_t stride) {
-    const char* from = static_cast<const char*>(all) + index * kSize;
-    if (stride == 1) return LoadUpTo<T>(from, count * kSize);
-    char lanes[sizeof(T)] = {};
-    for (int64_t i = 0; i < Min(count, kLanes); ++i) {
-      std::memcpy(lanes + i * kSize, from + i * stride * kSize, kSize);
-    }
-    return Load<T>(lanes);
-  }
-
   const char* scales_;
   const int8_t* zeros_;
   Type type_;

@@ -130,7 +130,9 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   // on the shape alone, which keeps float sums the same for any number of threads.
   const bool by_rows = p.m <= kStreamRows && !p.transposed;
   const bool cut = by_rows && batch == 1 && work >= 2 * kWeightsPerThread;
-  const int64_t depth = RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, 8) : 1), 32);
+  const int64_t most = CeilDiv(8, CeilDiv(p.n, kMaxStreamCols));
+  const int64_t depth =
+      RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, most) : 1), 32);
   const int64_t parts = CeilDiv(p.k, depth), size = p.m * p.n;
   const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
 

@@ -1,4 +1,4 @@
-// Up to kStreamRows rows of x: the weight is used as it comes from memory.
+// Few rows of x: the weight is used as it comes from memory.
 #pragma once
 
 #include "block.h"
@@ -9,17 +9,27 @@ namespace {
 template <class Isa, class A>
 struct Streams : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
-  using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::col_,
-      Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_, Base::w_stride_,
-      Base::groups_, Base::quad_shift_, Base::transposed_, Base::Splat, Base::LoadQuads,
-      Base::Write;
+  using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::rows_,
+      Base::col_, Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_,
+      Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::Splat,
+      Base::Write, Base::Unscramble;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
+  using Quarters = typename Isa::Quarters;
   // How far prefetching runs ahead of a stream, at least, and the columns in one of its chunks.
   static constexpr int64_t kAhead = 8192, kChunk = 1024;
 
+  // Bytes that are multiplied as they are need no unpacking, so an (n, k) weight is streamed past
+  // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
+  static bool Takes(const Problem& p) {
+    return p.m <= kStreamRows || (kPlanes == 1 && p.transposed && p.m <= Min(20, p.k / 64));
+  }
+
   void Run(int64_t m) const {
     static_assert(kStreamRows == 4);
+    if constexpr (kPlanes == 1) {
+      if (m > kStreamRows) return StreamDots<4, true>();
+    }
     switch (m) {
       case 1:
         return transposed_ ? StreamDots<1>() : StreamRows<1>();
@@ -41,9 +51,13 @@ struct Streams : Operands<Isa, A> {
   }
 
   // A few rows times an (n, k) weight: dot products along the weight's rows.
-  template <int M>
+  template <int M, bool kPasses = false>
   void StreamDots() const {
-    constexpr int kAtOnce = M <= 2 ? 4 : 2;
+    constexpr int kAtOnce = M <= 2 || kPasses ? 4 : 2;
+    // Each vector of kAtOnce rows fetches its share of what comes next, in this many requests.
+    constexpr int kRequests = kPasses ? 2 : CeilDiv(kAtOnce * kBytes, 64);
+    const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1,
+                  pace = CeilDiv(kAtOnce * kBytes, passes * kRequests);
     const Streams d = *this;  // A local copy stays in registers across the stores.
     const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
     float* scales = reinterpret_cast<float*>(scratch_);
@@ -65,38 +79,50 @@ struct Streams : Operands<Isa, A> {
           Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
         }
       }
-      Total totals[kAtOnce][M] = {};
       uintptr_t ahead = Address(d.w_) + col * d.w_stride_ + Max(kAtOnce * d.w_stride_, kAhead);
-      auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
-        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
-          const int64_t own = Min(r, count - 1);
-          const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
-          if (r % (64 / kBytes) == 0) Prefetch(ahead), ahead += 64;
-          Vec planes[kPlanes];
-          d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
-          JQ_UNROLL for (int m = 0; m < M; ++m) {
-            Vec sum{};
-            if constexpr (!A::kGrouped) sum = totals[r][m];
-            JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
-              sum = A::Mac(sum, planes[p], Load<Vec>(d.x_.Planes(m) + (v * kPlanes + p) * kLanes));
-            }
-            if constexpr (A::kGrouped) {
-              const int64_t at = own * d.groups_ + (v * kLanes >> d.quad_shift_);
-              const Floats zero = Isa::Permute(Load<Floats>(zeros + at), lanes);
-              const Floats x = Load<Floats>(d.x_.Sums(m) + v * kLanes);
-              totals[r][m] +=
-                  Isa::Permute(Load<Floats>(scales + at), lanes) * (A::Finish(sum) - zero * x);
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        const int64_t row = kPasses ? Min(pass * M, d.rows_ - M) : 0;
+        Total totals[kAtOnce][M] = {};
+        auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
+          JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+            const int64_t own = Min(r, count - 1);
+            const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
+            if (r % (kAtOnce / kRequests) == 0) Prefetch(ahead), ahead += pace;
+            Vec planes[kPlanes];
+            if constexpr (InOrder<A>(M)) {
+              d.arithmetic_.Widen(
+                  [&](int p) __attribute__((always_inline)) {
+                    return LoadUpTo<Quarters>(w + p * kLanes, valid - p * kLanes);
+                  },
+                  planes);
             } else {
-              totals[r][m] = sum;
+              d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
+            }
+            JQ_UNROLL for (int m = 0; m < M; ++m) {
+              Vec sum{};
+              if constexpr (!A::kGrouped) sum = totals[r][m];
+              JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
+                sum = A::Mac(sum, planes[p],
+                             Load<Vec>(d.x_.Planes(row + m) + (v * kPlanes + p) * kLanes));
+              }
+              if constexpr (A::kGrouped) {
+                const int64_t at = own * d.groups_ + (v * kLanes >> d.quad_shift_);
+                const Floats zero = Isa::Permute(Load<Floats>(zeros + at), lanes);
+                const Floats x = Load<Floats>(d.x_.Sums(m) + v * kLanes);
+                totals[r][m] +=
+                    Isa::Permute(Load<Floats>(scales + at), lanes) * (A::Finish(sum) - zero * x);
+              } else {
+                totals[r][m] = sum;
+              }
             }
           }
-        }
-      };
-      for (int64_t v = 0; v < whole; ++v) accumulate(v, kBytes, groups);
-      if (d.bytes_ % kBytes) accumulate(whole, d.bytes_ % kBytes, last_groups);
-      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
-        JQ_UNROLL for (int m = 0; m < M; ++m) {
-          if (r < count) d.Write(m, col + r, SumLanes(totals[r][m]), 1);
+        };
+        for (int64_t v = 0; v < whole; ++v) accumulate(v, kBytes, groups);
+        if (d.bytes_ % kBytes) accumulate(whole, d.bytes_ % kBytes, last_groups);
+        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+          JQ_UNROLL for (int m = 0; m < M; ++m) {
+            if (r < count) d.Write(row + m, col + r, SumLanes(totals[r][m]), 1);
+          }
         }
       }
     }
@@ -124,20 +150,38 @@ struct Streams : Operands<Isa, A> {
                 Splat(d.x_.Planes(i / kPlanes) + q * kPlanes + i % kPlanes);
           }
           Vec* slot = sums;
-          for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
+          const uint8_t* w[4];
+          JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
+              d.w_ + Min(4 * q + i, d.bytes_ - 1) * d.w_stride_;
+          auto accumulate = [&](int64_t col, int64_t valid) __attribute__((always_inline)) {
             ahead.Next<kBytes / 16>();
             Ints quads[4];
-            d.LoadQuads(q, col, quads);
+            if constexpr (!InOrder<A>(M)) {
+              JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = LoadUpTo<Ints>(w[i] + col, valid);
+              Isa::InterleaveBytes(quads);
+            }
             JQ_UNROLL for (int j = 0; j < 4; ++j) {
               Vec planes[kPlanes];
-              d.arithmetic_.Spread(quads[j], planes);
+              if constexpr (InOrder<A>(M)) {
+                d.arithmetic_.Widen(
+                    [&](int p) __attribute__((always_inline)) {
+                      return LoadUpTo<Quarters>(w[p] + col + j * kLanes, valid - j * kLanes);
+                    },
+                    planes);
+              } else {
+                d.arithmetic_.Spread(quads[j], planes);
+              }
               JQ_UNROLL for (int m = 0; m < M; ++m) {
                 Vec sum = slot[4 * m + j];
                 JQ_UNROLL for (int p = 0; p < kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
                 slot[4 * m + j] = sum;
               }
             }
-          }
+            slot += 4 * M;
+          };
+          int64_t col = start;
+          for (; col + kBytes <= stop; col += kBytes) accumulate(col, kBytes);
+          if (col < stop) accumulate(col, stop - col);
         }
         if constexpr (A::kGrouped)
           d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
@@ -145,7 +189,7 @@ struct Streams : Operands<Isa, A> {
     }
     for (int64_t col = 0; col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
-        if constexpr (!A::kGrouped) Unscramble(totals);
+        if constexpr (!A::kGrouped && !InOrder<A>(M)) Unscramble(totals);
         for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
       }
     }
@@ -174,12 +218,6 @@ struct Streams : Operands<Isa, A> {
         }
       }
     }
-  }
-
-  static JQ_INLINE void Unscramble(Vec v[4]) {
-    Ints bits[4] = {(Ints)v[0], (Ints)v[1], (Ints)v[2], (Ints)v[3]};
-    Isa::Unscramble(bits);
-    JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (Vec)bits[j];
   }
 };
 
