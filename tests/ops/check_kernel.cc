@@ -26,7 +26,8 @@ static void Put(std::vector<char>& to, Type type, float value) {
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles,
                       bool integer) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
-  const bool extreme = chance() % 4 == 0;
+  // With a peaked x, only some neighbours are large enough to saturate a 16-bit sum.
+  const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
@@ -44,6 +45,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   std::vector<char> stored_x, stored_scales;
   for (size_t i = 0; i < x.size(); ++i) {
     x[i] = extreme || i % k == 0 ? lowest : lowest + static_cast<int>(chance() % (-2 * lowest));
+    if (peaked && i % k && chance() % 8) x[i] /= 2;
     Put(stored_x, p.x_type, x[i]);
   }
   std::vector<uint8_t> w(batch * bytes * n);

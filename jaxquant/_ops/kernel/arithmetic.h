@@ -75,7 +75,7 @@ struct FloatBase {
   using Vec = typename Isa::Floats;
   using Total = Vec;
   static constexpr int kCodes = kCodesInQuad, kPlanes = kCodes;
-  static constexpr bool kGrouped = kHasGroups, kInteger = false;
+  static constexpr bool kGrouped = kHasGroups, kInteger = false, kSplit = false;
   static constexpr uint32_t zero = 0;  // The code of zero, less the zero point
 
   static JQ_INLINE Word Pack(const X* x, int p) { return x[p]; }
@@ -130,7 +130,7 @@ struct IntegerBytes {
   using Vec = typename Isa::Ints;
   using Total = Vec;
   static constexpr int kCodes = 4, kPlanes = Isa::kPlanes;
-  static constexpr bool kGrouped = false, kInteger = true;
+  static constexpr bool kGrouped = false, kInteger = true, kSplit = false;
 
   uint32_t flip;
   explicit IntegerBytes(const Problem& p)
@@ -144,6 +144,35 @@ struct IntegerBytes {
   static JQ_INLINE Total Finish(Vec sum) { return sum; }
 };
 
+// For an instruction set whose byte product saturates where two neighbours in x add up to more
+// than 128. Such a quad is split into halves, which cannot, and the second is multiplied by itself.
+// Under a min-max scale that is about one quad in a hundred.
+template <class Isa>
+struct SplitBytes : IntegerBytes<Isa> {
+  using Vec = typename Isa::Ints;
+  using IntegerBytes<Isa>::IntegerBytes;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kSplit = true;
+
+  JQ_INLINE void Spread(Vec quads, Vec planes[1]) const { planes[0] = quads ^ this->flip; }
+  static JQ_INLINE bool Saturates(uint32_t quad) {
+    const auto code = [quad](int i) { return static_cast<int32_t>(quad << 8 * i) >> 24; };
+    return (code(0) + code(1) + 128u > 256) | (code(2) + code(3) + 128u > 256);
+  }
+  static JQ_INLINE uint32_t Half(uint32_t quad) {
+    return (quad >> 1 & 0x7f7f7f7f) | (quad & 0x80808080);
+  }
+  static JQ_INLINE uint32_t Rest(uint32_t quad) {
+    const uint32_t half = Half(quad);
+    return ((half & 0x7f7f7f7f) + (quad & 0x01010101)) ^ (half & 0x80808080);
+  }
+  static JQ_INLINE uint32_t Pack(const int8_t* x, int) {
+    const uint32_t quad = Load<uint32_t>(x);
+    return Saturates(quad) ? Half(quad) : quad;
+  }
+  static JQ_INLINE Vec Mac(Vec sum, Vec w, Vec x) { return Isa::MacSaturating(sum, w, x); }
+};
+
 // The planes are the even codes and the odd ones, made unsigned. A sum covers at most kMaxSpan
 // codes before it is scaled, which lets AVX2 keep it in 16 bits.
 constexpr int64_t kMaxSpan = 32;
@@ -155,7 +184,7 @@ struct IntegerNibbles {
   using Vec = typename Isa::Ints;
   using Total = typename Isa::Floats;
   static constexpr int kCodes = 8, kPlanes = 2;
-  static constexpr bool kGrouped = true, kInteger = true;
+  static constexpr bool kGrouped = true, kInteger = true, kSplit = false;
 
   uint32_t zero;
   explicit IntegerNibbles(const Problem& p) : zero(p.is_unsigned ? 0 : 8) {}

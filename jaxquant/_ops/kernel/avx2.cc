@@ -15,7 +15,7 @@ struct Avx2 {
   using Raw = __m256i;
   using Table = ByteTable<Avx2>;
   static constexpr int kTileVecs = 2;
-  static constexpr bool kUnsignedCodes = true;
+  static constexpr bool kUnsignedCodes = true, kSaturates = true;
 
   // Codes are widened to 16 bits, the even ones and the odd ones. vpmaddubsw would take bytes,
   // but it saturates at the extreme codes.
@@ -31,6 +31,16 @@ struct Avx2 {
     // As intrinsics, GCC hoists the products above the additions and spills the sums.
     Ints product;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
+    return sum;
+  }
+
+  // Three instructions for Mac's four; see SplitBytes.
+  static JQ_INLINE Ints MacSaturating(Ints sum, Ints w, Ints x) {
+    static constexpr Ints kOnes = 0x00010001 + Ints{};
+    Ints product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+x"(sum), "=&x"(product)
+        : "x"(w), "x"(x), "m"(kOnes));
     return sum;
   }
 

@@ -14,7 +14,7 @@ struct Avx512Vnni {
   using Quarters = __m128i;
   using Raw = __m512i;
   static constexpr int kTileVecs = 4;
-  static constexpr bool kUnsignedCodes = true;
+  static constexpr bool kUnsignedCodes = true, kSaturates = false;
 
   // vpdpbusd multiplies whole quads and does not saturate.
   static constexpr int kPlanes = 1;

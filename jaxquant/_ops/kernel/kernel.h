@@ -35,6 +35,7 @@ struct Problem {
   uint32_t* rows;
   int64_t row_words;
   float* row_scales;
+  bool crowded;  // Whether too many codes of x are large for SplitBytes to pay
 };
 
 // The part of the product that one task computes, and the (m, n) matrix that takes its sums:
@@ -58,7 +59,8 @@ constexpr int64_t kMaxConverted = 1 << 17;
 
 // `scratch` is kScratchBytes of 64-byte-aligned memory that no other thread is using.
 struct Kernel {
-  void (*prepare)(const Problem&, int64_t row, void* scratch);
+  // Returns the number of quads that it split; see SplitBytes.
+  int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
 };
 extern const Kernel kAvx2, kAvx512Vnni, kNeon;

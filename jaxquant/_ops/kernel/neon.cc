@@ -14,7 +14,7 @@ struct Neon {
   using Quarters = uint32_t;
   using Table = ByteTable<Neon>;
   static constexpr int kTileVecs = 4;
-  static constexpr bool kUnsignedCodes = false;
+  static constexpr bool kUnsignedCodes = false, kSaturates = false;
 
   // sdot multiplies whole quads of signed bytes.
   static constexpr int kPlanes = 1;

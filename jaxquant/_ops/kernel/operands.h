@@ -18,8 +18,8 @@ constexpr bool InOrder(int64_t m) {
   return !A::kInteger && !A::kGrouped && m <= 2;
 }
 
-// A prepared row holds kPlanes words for each quad, then a word for each quad of grouped codes,
-// then one for the whole row.
+// A prepared row holds kPlanes words for each quad, then a word for each quad of grouped or split
+// codes, then one for the whole row.
 template <class Isa, class A>
 class Rows {
   using Word = typename A::Word;
@@ -37,10 +37,16 @@ class Rows {
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
   // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
+  // The second half of each quad that is split.
+  JQ_INLINE uint32_t* Rests(int64_t row) const { return Sums(row); }
   // What a sum of 8-bit codes starts from.
-  JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
+  JQ_INLINE uint32_t* Last(int64_t row) const {
+    return Sums(row) + (A::kGrouped || A::kSplit) * quads_;
+  }
+  // A bit for each quad that is split.
+  JQ_INLINE uint32_t* Splits(int64_t row) const { return Last(row) + 1; }
 
-  void Prepare(const Problem& p, int64_t row, void* scratch) const {
+  int64_t Prepare(const Problem& p, int64_t row, void* scratch) const {
     const X* x = Converted(p, row, scratch);
     const int64_t whole = p.k / kDepthUnit * kDepthUnit;
     for (int64_t k = 0; k < whole; k += kDepthUnit) PrepareUnit(p, row, k, x + k);
@@ -54,6 +60,10 @@ class Rows {
       for (int64_t k = 0, end = p.k; k < end; ++k) sum -= x[k];
       *Last(row) = sum * 128 * Isa::kUnsignedCodes;
     }
+    int64_t splits = 0;
+    for (int64_t i = 0; A::kSplit && i < quads_ / 32; ++i)
+      splits += __builtin_popcount(Splits(row)[i]);
+    return splits;
   }
 
  private:
@@ -96,6 +106,17 @@ class Rows {
           Store(to + q * kPlanes + plane, A::Pack(x + q * kCodes, plane));
         }
       }
+    }
+    if constexpr (A::kSplit) {
+      static_assert(kQuads == 32);
+      uint32_t* __restrict rests = Rests(row) + k / kCodes;
+      uint32_t splits = 0;
+      for (int q = 0; q < kQuads; ++q) {
+        const uint32_t quad = Load<uint32_t>(x + q * kCodes);
+        rests[q] = A::Rest(quad);
+        splits |= uint32_t{A::Saturates(quad)} << q;
+      }
+      Splits(row)[k / kDepthUnit] = splits;
     }
     if constexpr (A::kGrouped) {
       if (streamed) {

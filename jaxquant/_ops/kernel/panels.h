@@ -32,10 +32,10 @@ struct Panels : Operands<Isa, A> {
     Floats* scales;
     Ints* zeros;
 
-    JQ_INLINE int64_t At(int64_t step, int64_t vec) const {
+    JQ_INLINE int64_t At(int64_t step, uint64_t vec) const {
       return (vec / kTileVecs * steps + step) * kTileVecs + vec % kTileVecs;
     }
-    JQ_INLINE int64_t SpanAt(int64_t span, int64_t vec) const {
+    JQ_INLINE int64_t SpanAt(int64_t span, uint64_t vec) const {
       return (vec / kTileVecs * (steps / kPlanes) + span) * kTileVecs + vec % kTileVecs;
     }
   };
@@ -88,7 +88,7 @@ struct Panels : Operands<Isa, A> {
                           span_ * kPlanes,
                           panel.planes + panel.At(0, v),
                           panel.scales + panel.SpanAt(0, v),
-                          totals + (panel.col / kLanes + v) * rows_ + row * kTileVecs};
+                          totals + TotalAt(row, panel.col / kLanes + v)};
           if constexpr (kFusable) {
             if (packs) {
               PackingTile(work, w_ + 4 * panel.first * w_stride_ + panel.col + v * kLanes, next);
@@ -100,15 +100,16 @@ struct Panels : Operands<Isa, A> {
                     : Tile<kTileRows, false>(rows, work, next);
           lines -= steps * kFetches;
         }
+        if constexpr (A::kSplit) {
+          for (int64_t i = 0; i < rows; ++i)
+            AddRests(panel, row + i, totals + TotalAt(0, panel.col / kLanes));
+        }
       }
     }
     for (int64_t row = 0; row < rows_; ++row) {
       for (int64_t first = 0; first < all_vecs; first += 4) {
         Total sums[4];
-        JQ_UNROLL for (int j = 0; j < 4; ++j) {
-          const int64_t v = first + j;
-          sums[j] = totals[(v / kTileVecs * rows_ + row) * kTileVecs + v % kTileVecs];
-        }
+        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = totals[TotalAt(row, first + j)];
         if (!A::kGrouped && !transposed_) Unscramble(sums);
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
           Write(row, (first + j) * kLanes, sums[j], cols_ - (first + j) * kLanes);
@@ -248,6 +249,37 @@ struct Panels : Operands<Isa, A> {
                       __attribute__((always_inline)) { d.Place(quads, q + i, v, panel); });
       }
     }
+  }
+
+  // Multiplies what SplitBytes left of one row of x.
+  JQ_INLINE void AddRests(const Panel& panel, int64_t row, Total* totals) const {
+    int splits[kSteps], count = 0;
+    for (int first = 0; first < panel.quads; first += 32) {
+      const uint64_t quad = panel.first + first;
+      uint32_t bits =
+          x_.Splits(row)[quad / 32] >> quad % 32 & ~0u >> (32 - Min(32, panel.quads - first));
+      for (; bits; bits &= bits - 1) splits[count++] = first + __builtin_ctz(bits);
+    }
+    if (count == 0) return;
+    const uint32_t* rests = x_.Rests(row) + panel.first;
+    const int64_t strip = panel.At(0, kTileVecs), tile = TotalAt(0, kTileVecs);
+    const Vec* planes = panel.planes;
+    totals += TotalAt(row, 0);
+    for (int64_t v = 0, vecs = panel.vecs; v < vecs; v += 4) {
+      Vec sums[4] = {};
+      for (int i = 0; i < count; ++i) {
+        const Vec x = Splat(rests + splits[i]), *w = planes + splits[i] * kTileVecs;
+        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] =
+            A::Mac(sums[j], w[j / kTileVecs * strip + j % kTileVecs], x);
+      }
+      JQ_UNROLL for (int j = 0; j < 4; ++j) totals[j / kTileVecs * tile + j % kTileVecs] += sums[j];
+      planes += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
+    }
+  }
+
+  // Totals lie as the tiles write them.
+  JQ_INLINE int64_t TotalAt(int64_t row, uint64_t vec) const {
+    return (vec / kTileVecs * rows_ + row) * kTileVecs + vec % kTileVecs;
   }
 
   struct Work {

@@ -119,8 +119,15 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
   const auto apply_scales = whole_sums ? ApplyScales<int32_t> : ApplyScales<float>;
-  ShareRows(pool, batch * p.m, p.k,
-            [&](int64_t row) { kernel.prepare(Nth(p, row / p.m), row % p.m, Scratch()); });
+  const auto prepare = [&] {
+    std::atomic<int64_t> splits{0};
+    ShareRows(pool, batch * p.m, p.k, [&](int64_t row) {
+      if (const int64_t own = kernel.prepare(Nth(p, row / p.m), row % p.m, Scratch()))
+        splits += own;
+    });
+    return splits.load();
+  };
+  if (prepare() > batch * p.m * p.k / 32) p.crowded = true, prepare();
 
   const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
   const int64_t threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, pool.threads);
