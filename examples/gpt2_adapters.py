@@ -3,7 +3,6 @@
 import concurrent.futures
 import multiprocessing
 import pathlib
-import pickle
 import resource
 import sys
 import tempfile
@@ -79,16 +78,12 @@ def save_models(folder: pathlib.Path) -> np.ndarray:
     tokens = np.array(tokenizer.encode(gpt2.prose()).ids[: (STEPS + HELD_OUT) * LENGTH], np.int32)
     qparams = jq.quantize_params(gpt2.forward, params, tokens[:4])
     for name, tree in (("float32", params), ("int8", qparams)):
-        leaves, structure = jax.tree.flatten(tree)
-        np.savez(folder / name, *leaves)
-        (folder / f"{name}.tree").write_bytes(pickle.dumps(structure))
+        jq.save(folder / name, tree)
     return tokens.reshape(-1, LENGTH)
 
 
 def run(folder: pathlib.Path, name: str, text: np.ndarray) -> list[float]:
-    with np.load(folder / f"{name}.npz") as file:  # One array at a time, to keep the peak low.
-        leaves = [jnp.array(file[key]).block_until_ready() for key in file.files]
-    params = pickle.loads((folder / f"{name}.tree").read_bytes()).unflatten(leaves)
+    params = jq.load(folder / name)
     losses = (on_int8 if name == "int8" else on_float)(params, text)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return [*losses, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)]

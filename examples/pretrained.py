@@ -3,11 +3,10 @@
 import sys
 from typing import Any
 
-import jax.numpy as jnp
+import jaxquant as jq
 
 try:
     from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 except ImportError as error:
     sys.exit(f'The examples need {error.name}. In the checkout, run: pip install ".[examples]"')
@@ -27,12 +26,12 @@ def download(repository: str, filename: str) -> str:
 def load_weights(repository: str) -> dict[str, Any]:
     """A checkpoint's arrays as nested dicts."""
     params: dict[str, Any] = {}
-    for name, array in load_file(download(repository, "model.safetensors")).items():
+    for name, array in jq.load(download(repository, "model.safetensors")).items():
         *parents, leaf = name.split(".")
         node = params
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[leaf] = jnp.asarray(array)
+        node[leaf] = array
     return params
 
 

@@ -8,6 +8,9 @@ from jaxquant._array.gradients import apply_updates, grad, trainable, value_and_
 from jaxquant._array.qarray import QArray, dequantize
 from jaxquant._array.quantize import fake_quantize, quantize
 from jaxquant._array.scheme import Scheme
+from jaxquant._io.gguf import load_gguf
+from jaxquant._io.load import load
+from jaxquant._io.save import save
 from jaxquant._lift.explain import explain
 from jaxquant._lift.lift import lift
 from jaxquant._lift.rules import register_rule
@@ -44,12 +47,15 @@ __all__ = [
     "grad",
     "leaf_shardings",
     "lift",
+    "load",
+    "load_gguf",
     "matmul",
     "merge_adapters",
     "qat",
     "quantize",
     "quantize_params",
     "register_rule",
+    "save",
     "search_recipe",
     "trainable",
     "value_and_grad",

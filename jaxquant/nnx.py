@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxquant._array.qarray import is_qarray
 from jaxquant._lift import compat
-from jaxquant._model import adapters, weights
+from jaxquant._model import weights
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
@@ -20,7 +20,7 @@ from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import Trace
 from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._nnx import graph, modules
-from jaxquant._nnx.modules import Companion, FrozenParam, QuantizationStat, QuantizedWeight
+from jaxquant._nnx.modules import Companion, QuantizationStat, QuantizedWeight
 
 __all__ = ["convert", "qat", "quantize"]
 
@@ -87,7 +87,7 @@ def qat(
 
 def convert(model: _M) -> _M:
     """Returns the quantized module that one from `qat` stands for, with the very same codes."""
-    call, held = _opened(model)
+    call, held = modules.opened(model)
     choices = {name: c.choice for name, c in held.items() if c.choice is not None}
     if not choices:
         raise TypeError(
@@ -97,50 +97,11 @@ def convert(model: _M) -> _M:
     return modules.derive(model, {name: (QuantizedWeight, q) for name, q in converted.items()}, {})
 
 
-@adapters.add_adapters.register
-def _add_adapters(model: nnx.Module, *, rank: int, key: jax.Array, match: str = "*") -> Any:
-    call, held = _opened(model)
-    if held:
-        raise ValueError(
-            "This module has adapters already, or is from jq.nnx.qat. Call jq.merge_adapters or "
-            "jq.nnx.convert first."
-        )
-    new = adapters.new_adapters(call.values, rank, key, match)
-    held = {name: Companion(None, jax.tree.map(nnx.LoRAParam, pair)) for name, pair in new.items()}
-    return modules.derive(model, _retyped(call, nnx.Param, FrozenParam), held)
-
-
-@adapters.merge_adapters.register
-def _merge_adapters(model: nnx.Module) -> Any:
-    call, held = _opened(model)
-    adapted = modules.adapted(call, held)
-    if not adapted:
-        raise ValueError("This module has no adapters to merge. Add them with jq.add_adapters.")
-    merged = {name: (QuantizedWeight, adapters.merged(q)) for name, q in adapted.items()}
-    return modules.derive(model, {**_retyped(call, FrozenParam, nnx.Param), **merged}, {})
-
-
-def _retyped(call: graph.Call, old: type, new: type[nnx.Variable]) -> dict[str, Any]:
-    return {
-        name: (new, call.values[name]) for name, x in call.variables.items() if isinstance(x, old)
-    }
-
-
-def _opened(model: Any) -> tuple[graph.Call, dict[str, Companion]]:
-    if not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"Expected an nnx.Module, not a {type(model).__name__}. Use jq.linen for a Linen "
-            "module, and jq.quantize_params for a function."
-        )
-    call = graph.Call(lambda module: None, model, (), {})
-    return call, modules.companions(call, model)
-
-
 def _as_function(
     model: Any, method: _Method, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, Any], Any]:
     """A pure `fn(params, *args, **named)`, the Params by path, and `named`: all other state."""
-    call, held = _opened(model)
+    call, held = modules.opened(model)
     if held:
         raise ValueError(
             "This module is from jq.nnx.qat, or has adapters. Use jq.nnx.convert or "
@@ -154,7 +115,7 @@ def _as_function(
                 "one, or a function of the module."
             )
         method = functools.partial(_call_method, name)
-    params = {name: x for name, (_, x) in _retyped(call, nnx.Param, nnx.Param).items()}
+    params = call.values_of(nnx.Param)
     rest = {name: x for name, x in call.values.items() if name not in params}
 
     def fn(params: Any, *args: Any, rest: Any, kwargs: Any) -> Any:

@@ -108,3 +108,14 @@ def schemes(draw, ndim, formats=ALL_FORMATS, scale_dtypes=SCALE_DTYPES):
 def qarrays(draw, min_dims=1):
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8, 9]), min_size=min_dims, max_size=3))
     return jq.quantize(uneven(*shape, seed=math.prod(shape)), draw(schemes(len(shape))))
+
+
+def assert_same_bits(actual, expected):
+    """Both have one structure, schemes included, and the same bytes in every leaf."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if isinstance(e, jax.Array) and jnp.issubdtype(e.dtype, jax.dtypes.prng_key):
+            assert a.dtype == e.dtype
+            a, e = jax.random.key_data(a), jax.random.key_data(e)
+        a, e = np.asarray(a), np.asarray(e)
+        assert (a.dtype, a.shape, a.tobytes()) == (e.dtype, e.shape, e.tobytes())

@@ -1,6 +1,9 @@
 import doctest
+import importlib.util
 import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +13,24 @@ import jaxquant as jq
 from jaxquant._lift import rules
 
 ROOT = pathlib.Path(__file__).parents[1]
-CODE = {
-    page.name: code
+PAGES = {
+    page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (code := "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+needs_torch = lambda block: "import torch" in block
 
 
-@pytest.mark.parametrize("page", CODE)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_on_a_page_runs_and_its_assertions_hold(page, monkeypatch, standard_promotion):
     monkeypatch.setattr(rules, "_REGISTERED", {})
-    exec(compile(CODE[page], page, "exec"), {"__name__": "page"})
+    code = "".join(block for block in PAGES[page] if not needs_torch(block))
+    exec(compile(code, page, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_the_pytorch_examples():
+    subprocess.run([sys.executable, "-c", "".join(PAGES["exchange.md"])], check=True)
 
 
 def test_the_examples_in_docstrings():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from oracles import assert_close
 
 import gpt2
@@ -61,11 +62,16 @@ def run_example(*args, **env):
     return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **env})
 
 
-def test_the_example_scores_a_file_and_names_the_kernel(tmp_path):
+def test_the_example_scores_a_file_saves_and_generates_from_what_it_saved(tmp_path):
     (tmp_path / "text").write_text("It was a quiet evening.", "utf-16")
-    done = run_example("--text", tmp_path / "text")
+    done = run_example("--text", tmp_path / "text", "--save", tmp_path / "gpt2")
     assert re.search(r"KL divergence, 6 tokens +0 +0\.0", done.stdout), done.stderr
     assert jq.cpu_kernel() in done.stdout or jax.default_backend() != "cpu"
+    # This cache has the tokenizer, but not the float weights.
+    hf_hub_download(gpt2_model.REPOSITORY, "tokenizer.json", cache_dir=tmp_path)
+    again = run_example("--load", tmp_path / "gpt2", HF_HUB_CACHE=str(tmp_path))
+    assert again.stdout.splitlines()[-1] == done.stdout.splitlines()[-1].removeprefix("w8: ")
+    assert not list(tmp_path.rglob("model.safetensors"))
 
 
 def test_a_failed_download_gets_a_plain_message(tmp_path):

@@ -1,5 +1,6 @@
 """Checks of the arrays that users pass in."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxquant._array import scales
 from jaxquant._array.formats import Minifloat
-from jaxquant._array.scheme import Scheme, format_of, scale_shape
+from jaxquant._array.scheme import Scheme, format_of, reduced_axes, scale_shape
 from jaxquant._array.taps import is_traced, substitute_value
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -97,6 +98,8 @@ def _whole_range(scheme: Scheme) -> tuple[float, float]:
 def fits(codes: Any, scheme: Scheme) -> Any:
     """Where `codes` are whole numbers that the scheme's bits hold."""
     low, high = _whole_range(scheme)
+    if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu":
+        return (codes >= low) & (codes <= high)
     codes = codes.astype(np.float32)
     return (codes >= low) & (codes <= high) & (codes == codes.round())
 
@@ -120,10 +123,12 @@ def checked_parameters(
             "The scheme has symmetric=False, so a scale needs its zero_point. "
             "Pass zero_point=, or use a symmetric scheme."
         )
-    scale = _checked_scale(_shaped("scale", scale, scheme, shape), scheme.scale_dtype, positive)
+    scale = _checked_scale(
+        _shaped("scale", scale, scheme, shape, positive), scheme.scale_dtype, positive
+    )
     if zero_point is None:
         return jnp.asarray(scale), None
-    zero_point = _shaped("zero_point", zero_point, scheme, shape)
+    zero_point = _shaped("zero_point", zero_point, scheme, shape, positive)
     if is_traced(zero_point) and zero_point.dtype != scheme.dtype:
         scale = jnp.where(fits(zero_point, scheme), scale, jnp.nan)
         zero_point = zero_point.astype(format_of(scheme).dtype)
@@ -160,12 +165,19 @@ def _checked_scale(scale: Any, dtype: str, positive: bool) -> Any:
     return held
 
 
-def _shaped(name: str, value: Any, scheme: Scheme, shape: tuple[int, ...]) -> Any:
+def _shaped(name: str, value: Any, scheme: Scheme, shape: tuple[int, ...], strict: bool) -> Any:
     value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {value.dtype}, but it must hold real numbers.")
     expected = scale_shape(scheme, shape)
-    if value.shape != expected and not (value.ndim == 0 and set(expected) == {1}):
+    shapes = [expected] + [()] * (set(expected) == {1})
+    if (
+        not strict
+        and scheme.group_size is None
+        and len(shape) - len(reduced_axes(scheme, shape)) < 2
+    ):
+        shapes.append((math.prod(expected),))  # As PyTorch and ONNX have them.
+    if value.shape not in shapes:
         groups = "" if scheme.group_size is None else f" with group_size={scheme.group_size}"
         raise ValueError(
             f"{name} has shape {value.shape}, but reduce_axis={scheme.reduce_axis}{groups} on an "

@@ -1,6 +1,8 @@
 """What a QArray holds besides its leaves."""
 
 import dataclasses
+import functools
+import json
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 
 from jaxquant._array.packing import Packing
 from jaxquant._array.scheme import Scheme
+from jaxquant._array.scheme_json import to_data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,29 @@ class Meta:
     def __post_init__(self) -> None:
         fields = vars(self.scheme).items()
         object.__setattr__(self, "format", tuple(v for k, v in fields if k != "reduce_axis"))
+
+
+@functools.lru_cache(4096)
+def signature(meta: Meta) -> str:
+    """All that gives a QArray's leaves their meaning, apart from their shapes, as a line of text.
+
+    Orbax checkpoints hold it, so it must never change for a QArray that can be made today.
+    """
+
+    def spelt(data: dict[str, Any]) -> str:
+        options = (f"{key}={json.dumps(x)}" for key, x in data.items() if key != "dtype")
+        return " ".join([data["dtype"], *options]).replace('"', "")
+
+    own = to_data(meta.scheme, calibrated=True)
+    own.pop("reduce_axis", None)
+    parts = [f"{meta.dtype} as {spelt(own)}"]
+    if (packing := meta.packing) is not None:
+        ragged = "" if packing.ragged is None else f" length {packing.ragged[1]}"
+        parts.append(f"packed on {packing.position} of {packing.among}{ragged}")
+    if meta.activation is not None:
+        inputs = spelt(to_data(meta.activation, calibrated=True))
+        parts.append(f"{'static ' * meta.static}inputs {inputs}")
+    return f"scheme({'; '.join(parts + ['requires_grad'] * meta.requires_grad)})"
 
 
 class Stack(NamedTuple):

@@ -14,7 +14,7 @@ from jax import lax
 from jaxquant._array import blocks, checks, extras, packing, scales, taps
 from jaxquant._array.codes import centred, working_dtype
 from jaxquant._array.frozen import is_frozen, thawed
-from jaxquant._array.meta import Meta, Source
+from jaxquant._array.meta import Meta, Source, signature
 from jaxquant._array.packing import Packed, storage
 from jaxquant._array.scheme import Scheme, format_of
 
@@ -61,7 +61,8 @@ class QArray:
         """Wraps codes that were quantized elsewhere, changing none of them.
 
         Any code of the scheme's dtype and any finite scale is accepted, zero and negative ones
-        too. `dtype` is that of the float array that the codes stand for.
+        too. Scales and zero points per channel may be vectors, as PyTorch's and ONNX's are.
+        `dtype` is that of the float array that the codes stand for.
         """
         values = checks.checked_codes("codes", codes, checks.checked_scheme(scheme))
         scale, zero_point = checks.checked_parameters(
@@ -373,7 +374,9 @@ def _children(q: QArray) -> tuple[tuple[Any, ...], Meta]:
 
 
 def _flatten(q: QArray) -> tuple[list[tuple[Any, Any]], Meta]:
-    return list(zip(_KEYS, _children(q)[0], strict=True)), q._meta
+    # Orbax saves and compares keys, but no static data. So the tap's key spells that out.
+    keys = (*_KEYS[:3], jax.tree_util.DictKey(signature(q._meta)), _KEYS[4])
+    return list(zip(keys, _children(q)[0], strict=True)), q._meta
 
 
 def _unflatten(meta: Meta, leaves: Any) -> QArray:

@@ -83,7 +83,8 @@ def quantize_params(
     elif static and data is None and not abstract:
         raise ValueError(
             f"Static activation ranges need data, which {listed(static)} lack. Pass data=[batches "
-            "like the example arguments], or state= from jq.qat, or use the recipe 'w8a8'."
+            "like the example arguments], or state= from jq.qat, or use the recipe 'w8a8'. For a "
+            "checkpoint's template, pass parameters made of jax.ShapeDtypeStruct."
         )
     elif data is not None and not (static or tuned):
         warnings.warn(

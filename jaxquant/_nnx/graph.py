@@ -16,7 +16,7 @@ ORIGINAL = "_jaxquant_original"
 Path = tuple[Any, ...]
 
 
-def path_name(path: Path) -> str:
+def joined(path: Path) -> str:
     return "/".join(map(str, path))
 
 
@@ -30,7 +30,7 @@ def own_variables(module: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
     while pending:
         path, x = pending.pop()
         if isinstance(x, nnx.Variable):
-            yield path_name(path), x
+            yield joined(path), x
         elif isinstance(x, dict | nnx.Dict):
             pending += [((*path, key), item) for key, item in x.items()]
         elif isinstance(x, list | tuple | nnx.List):
@@ -60,6 +60,11 @@ class Call:
         self.variables = {self._name(path): x for path, x in self._flat.items()}
         self.values = {name: _value(x) for name, x in self.variables.items()}
         self._new_graphdef: Any = None
+
+    def values_of(self, kind: Any) -> dict[str, Any]:
+        return {
+            name: self.values[name] for name, x in self.variables.items() if isinstance(x, kind)
+        }
 
     def pure(self, values: dict[str, Any], arguments: list[Any]) -> tuple[Any, Any]:
         """The result, and the part of the state that changed."""
@@ -107,7 +112,7 @@ class Call:
     @staticmethod
     def _name(path: Path) -> str:
         """The module's own paths, which rules match, drop its position among the nodes."""
-        return path_name(path[1:] if path[0] == 0 else ("argument", *path))
+        return joined(path[1:] if path[0] == 0 else ("argument", *path))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,6 +84,17 @@ def companions(call: graph.Call, module: nnx.Module) -> dict[str, Companion]:
     return dict(sorted(found.items()))
 
 
+def opened(model: Any) -> tuple[graph.Call, dict[str, Companion]]:
+    """A module's variables and Companions."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"Expected an nnx.Module, not a {type(model).__name__}. Use jq.linen for a Linen "
+            "module, and jq.quantize_params for a function."
+        )
+    call = graph.Call(lambda module: None, model, (), {})
+    return call, companions(call, model)
+
+
 def qat_state(held: Mapping[str, Companion]) -> dict[str, dict[str, jax.Array]]:
     state: dict[str, dict[str, jax.Array]] = {}
     for name, companion in held.items():
@@ -109,7 +120,7 @@ def derive(
     graphdef, state = nnx.split(new, graph=True)
     flat, beside = dict(nnx.to_flat_state(state)), {}
     for path, x in flat.items():
-        name = graph.path_name(path)
+        name = graph.joined(path)
         if name in variables:
             kind, value = variables[name]
             flat[path] = x = _standing_for(kind, graph.original_type(x)).from_metadata(

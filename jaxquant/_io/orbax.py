@@ -1,0 +1,90 @@
+"""Restores an Orbax checkpoint whose weights were calibrated, into a template that was not."""
+
+import pathlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jaxquant._array.extras import CHANNEL
+from jaxquant._array.qarray import QArray, is_qarray, rebuild
+from jaxquant._io.trees import plain_key
+from jaxquant._lift.values import path_name
+from jaxquant._ops.placement import shardings_like
+
+_OLD_KEYS = ("values", "scale", "zero_point", "_tap", "_extras")
+
+
+def restore(folder: pathlib.Path, like: Any) -> Any:
+    """Data decides which weights get channel scales, so here the checkpoint does."""
+    # A CheckpointManager keeps a step's only item in a folder of its own.
+    found = [own for own in (folder, folder / "default") if (own / "_METADATA").is_file()]
+    if not found:
+        raise ValueError(
+            "it is a folder, and not one Orbax checkpoint. Give a safetensors file, or the folder "
+            "of one step."
+        )
+    if like is None:
+        raise ValueError(
+            "an Orbax checkpoint needs like=. Make one by quantizing the abstract model with the "
+            "same recipe."
+        )
+    try:
+        import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise ImportError("This needs Orbax. Run: pip install orbax-checkpoint") from error
+
+    def template(path: Any, x: Any) -> Any:
+        if not is_qarray(x):
+            return x
+        node = _at(saved, map(plain_key, path))
+        if (scale := _at(node, ["scale"])) is not None and scale.shape != x.scale.shape:
+            raise ValueError(
+                f"{path_name(path)} has scales of shape {scale.shape}, but the template's "
+                f"{x.scheme} has {x.scale.shape}. Quantize the template with the same recipe."
+            )
+        q = _with_channel_scales(x, _at(node, ["_extras", CHANNEL]))
+        if not (isinstance(node, dict) and "_tap" in node):
+            return q
+        # Release 0.2 left the scheme out of the keys, so the template's is taken on trust.
+        leaves = q.values, q.scale, q.zero_point, q._tap, q._extras or None
+        return dict(zip(_OLD_KEYS, leaves, strict=True))
+
+    def finished(x: Any, restored: Any) -> Any:
+        if not is_qarray(x) or is_qarray(restored):
+            return restored
+        values, scale, zero_point, tap, extras = (restored[key] for key in _OLD_KEYS)
+        return QArray(values, scale, zero_point, x._meta, tap, _extras=extras or {})
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.metadata(found[0].resolve()).item_metadata.tree
+        wanted = jax.tree.map(_placed, jax.tree.map_with_path(template, like, is_leaf=is_qarray))
+        restored = checkpointer.restore(found[0].resolve(), wanted)
+    return jax.tree.map(finished, like, restored, is_leaf=is_qarray)
+
+
+def _at(node: Any, keys: Iterable[Any]) -> Any:
+    """A part of Orbax's description of a tree, or None."""
+    for key in keys:
+        items = dict(enumerate(node)) if isinstance(node, list | tuple) else node
+        node = (
+            {str(k): x for k, x in items.items()}.get(str(key)) if isinstance(items, dict) else None
+        )
+    return node
+
+
+def _with_channel_scales(q: QArray, saved: Any) -> QArray:
+    extras = {name: x for name, x in q._extras.items() if name != CHANNEL}
+    if saved is None or len(saved.shape) != q.ndim + 1:
+        return rebuild(q, extras=extras)
+    channel = jax.ShapeDtypeStruct(saved.shape, saved.dtype)
+    q = rebuild(q, extras=extras | {CHANNEL: channel})
+    sharding = shardings_like(q, getattr(q.values, "sharding", None))._extras[CHANNEL]
+    return rebuild(q, extras=extras | {CHANNEL: channel.update(sharding=sharding)})
+
+
+def _placed(x: Any) -> Any:
+    """Without a sharding, Orbax would look for the devices that saved it."""
+    if not isinstance(x, jax.ShapeDtypeStruct) or x.sharding is not None:
+        return x
+    return x.update(sharding=jax.sharding.make_single_device_sharding(jax.local_devices()[0]))
