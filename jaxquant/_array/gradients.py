@@ -61,7 +61,7 @@ def grad(
     A QArray with `requires_grad=True` gets a float gradient of its shape, one with an adapter
     gets the adapter's, and any other gets None.
 
-    Example:
+    Examples:
         >>> q = jq.quantize(jnp.array([1.0, -2.0]), requires_grad=True)
         >>> jq.grad(lambda q: (q * 3).sum())(q).tolist()
         [3.0, 3.0]

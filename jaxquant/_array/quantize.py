@@ -41,7 +41,7 @@ def quantize(
         requires_grad: Lets `jq.grad` differentiate with respect to the result, and lets
             gradients follow it into and out of `jit`, `scan`, `vmap` and `checkpoint`.
 
-    Example:
+    Examples:
         >>> jq.quantize(jnp.array([-1.8, -1.0, 0.0, 0.5])).int_repr().tolist()
         [-127, -71, 0, 35]
     """

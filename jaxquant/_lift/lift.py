@@ -22,7 +22,7 @@ def lift(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
     call, so wrap the result in `jax.jit`. If `fn` is itself a pytree, such as an Equinox module,
     its own QArrays are lifted too.
 
-    Example:
+    Examples:
         >>> w = jq.quantize(jnp.eye(2), scale=0.5)
         >>> jq.lift(lambda w, x: x @ w)(w, jnp.array([3.0, 4.0])).tolist()
         [3.0, 4.0]

@@ -43,7 +43,7 @@ def compare(
             function `(float_output, quantized_output) -> number`. By default it is "kl" for a
             language model and "snr" otherwise.
 
-    Example:
+    Examples:
         >>> layer, w = lambda w, x: jnp.tanh(x @ w), jnp.linspace(-1, 1, 64).reshape(8, 8)
         >>> data = [(jnp.eye(8),)]
         >>> jq.compare(layer, w, jq.quantize_params(layer, w, *data[0]), data).snr_db > 40

@@ -35,7 +35,7 @@ def qat(
         recipe: As in `quantize_params`.
         learn_scales: Makes the weights' scales trainable (LSQ), as `state["scales"]`.
 
-    Example:
+    Examples:
         >>> qfn = jq.qat(lambda w, x: (x @ w).sum(), "w8")
         >>> jax.grad(qfn)(jnp.ones((2, 1)), jnp.array([3.0, 4.0])).tolist()
         [[3.0], [4.0]]

@@ -49,7 +49,7 @@ def quantize_params(
         memory_budget: The most bytes of statistics to hold at once. If the model's need more,
             they are gathered in several passes over `data`.
 
-    Example:
+    Examples:
         >>> layer = lambda params, x: x @ params["w"] + params["b"]
         >>> params = {"w": jnp.ones((8, 4)), "b": jnp.zeros(4)}
         >>> jq.quantize_params(layer, params, jnp.ones(8))["w"]

@@ -95,7 +95,7 @@ class Rule:
 class Recipe:
     """Rules in order. The first that matches a weight decides; one that none matches stays float.
 
-    Example:
+    Examples:
         >>> recipe = jq.Recipe(jq.Rule("*/head/*", None), jq.Rule("*", "w8a8"))
     """
 

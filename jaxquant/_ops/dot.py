@@ -277,8 +277,7 @@ def _float_sums(x: jax.Array, w: QArray, matrix: _Matrix, plan: _Plan, dot: Any)
     if not _varies(w, plan.summed):
         arrange = lambda param: _merged(param, plan[:3]).astype(working)
         out = matrix.times(dot, x)
-        if (zero := _zero(w, plan.summed)) is not None:
-            out -= x.astype(working).sum(-1, keepdims=True) * arrange(zero)
+        out -= x.astype(working).sum(-1, keepdims=True) * arrange(_zero(w, plan.summed))
         return out * arrange(_scale(w, plan.summed))
     if not _varies(w, plan.columns) and axis not in plan.summed:
         arrange = lambda p: _merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
