@@ -30,7 +30,13 @@ def test_the_code_on_a_page_runs_and_its_assertions_hold(page, monkeypatch, stan
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_the_pytorch_examples():
-    subprocess.run([sys.executable, "-c", "".join(PAGES["exchange.md"])], check=True)
+    narrow = """
+scale = torch.nn.Parameter(torch.full((8,), 0.3, dtype=torch.bfloat16))
+codes = w.to(torch.float8_e4m3fn)
+q = jq.QArray.from_codes(codes, jq.Scheme("float8_e4m3fn", reduce_axis=1), scale=scale)
+assert ((codes.float() * scale.float()[:, None]).detach().numpy() == q.dequantize()).all()
+"""
+    subprocess.run([sys.executable, "-c", "".join(PAGES["exchange.md"]) + narrow], check=True)
 
 
 def test_the_examples_in_docstrings():

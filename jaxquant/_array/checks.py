@@ -46,6 +46,16 @@ def checked_floats(x: Any) -> jax.Array:
     return x
 
 
+def from_torch(x: Any) -> Any:
+    """A PyTorch tensor's values. NumPy lacks its narrow floats, which float32 holds exactly."""
+    if not hasattr(x, "is_quantized"):
+        return x
+    if x.is_quantized:
+        raise TypeError("This is a quantized PyTorch tensor. Pass its codes: tensor.int_repr().")
+    x = x.detach().cpu()
+    return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+
+
 def checked_codes(name: str, codes: Any, scheme: Scheme) -> jax.Array:
     """`codes` as they are held when unpacked, provided that this changes none of them."""
     format = format_of(scheme)

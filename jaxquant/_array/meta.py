@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxquant._array.packing import Packing
 from jaxquant._array.scheme import Scheme
-from jaxquant._array.scheme_json import to_data
+from jaxquant._array.scheme_json import as_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +42,12 @@ def signature(meta: Meta) -> str:
 
     Orbax checkpoints hold it, so it must never change for a QArray that can be made today.
     """
-
-    def spelt(data: dict[str, Any]) -> str:
-        options = (f"{key}={json.dumps(x)}" for key, x in data.items() if key != "dtype")
-        return " ".join([data["dtype"], *options]).replace('"', "")
-
-    own = to_data(meta.scheme, calibrated=True)
-    own.pop("reduce_axis", None)
-    parts = [f"{meta.dtype} as {spelt(own)}"]
+    parts = [f"{meta.dtype} as {as_text(meta.scheme, without=('reduce_axis',))}"]
     if (packing := meta.packing) is not None:
         ragged = "" if packing.ragged is None else f" length {packing.ragged[1]}"
         parts.append(f"packed on {packing.position} of {packing.among}{ragged}")
     if meta.activation is not None:
-        inputs = spelt(to_data(meta.activation, calibrated=True))
-        parts.append(f"{'static ' * meta.static}inputs {inputs}")
+        parts.append(f"{'static ' * meta.static}inputs {as_text(meta.activation)}")
     return f"scheme({'; '.join(parts + ['requires_grad'] * meta.requires_grad)})"
 
 

@@ -64,6 +64,7 @@ class QArray:
         too. Scales and zero points per channel may be vectors, as PyTorch's and ONNX's are.
         `dtype` is that of the float array that the codes stand for.
         """
+        codes, scale, zero_point = map(checks.from_torch, (codes, scale, zero_point))
         values = checks.checked_codes("codes", codes, checks.checked_scheme(scheme))
         scale, zero_point = checks.checked_parameters(
             scheme, values.shape, scale, zero_point, positive=False
@@ -185,9 +186,10 @@ class QArray:
         if self._meta.is_weight:
             warnings.warn(
                 f"A quantized weight of shape {self.shape} is being converted to float, which is "
-                "slower than not quantizing it. Call jq.lift(fn)(qparams, ...) in place of "
-                "fn(qparams, ...), with the weights as arguments; or pass jq.dequantize(qparams) "
-                "if this is intended.",
+                "slower than not quantizing it, and leaves its input float. Call "
+                "jq.lift(fn)(qparams, ...) in place of fn(qparams, ...), with the weights as "
+                "arguments; in NNX, use the module from jq.nnx.quantize or jq.load(like=module). "
+                "Or pass jq.dequantize(qparams) if this is intended.",
                 stacklevel=2,
             )
         return self.dequantize()

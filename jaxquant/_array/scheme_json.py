@@ -39,6 +39,13 @@ def to_data(scheme: Scheme, *, calibrated: bool = False) -> dict[str, Any]:
     return data
 
 
+def as_text(scheme: Scheme, *, without: tuple[str, ...] = ()) -> str:
+    """Such as "int4 group_size=32". Checkpoints hold this in their keys, so it must not change."""
+    data = to_data(scheme, calibrated=True)
+    options = [f"{k}={json.dumps(x)}" for k, x in data.items() if k not in ("dtype", *without)]
+    return " ".join([scheme.dtype, *options]).replace('"', "")
+
+
 def from_data(data: Any, *, calibrated: bool = False) -> Scheme:
     check_keys(data, _KEYS, required="dtype")
     if not all(isinstance(data.get(key, ""), str) for key in ("dtype", "scale_dtype")):

@@ -136,7 +136,10 @@ def _matched(tree: Any, like: Any, *, flat: bool) -> dict[Path, Any]:
     }
     if not any(problems.values()):
         return found
-    lines = ["it does not fit the template. Pass like= for the model that was saved."]
+    lines = [
+        "it does not fit the template. Pass like= for the model that was saved, after any "
+        "jq.nnx.qat, or an NNX module's jq.add_adapters, with the same arguments."
+    ]
     for title, paths in problems.items():
         lines += [f"{title}:", *(f"  {path or '(the root)'}" for path in paths[:_LISTED])] * bool(
             paths

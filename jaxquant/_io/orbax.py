@@ -1,5 +1,6 @@
 """Restores an Orbax checkpoint whose weights were calibrated, into a template that was not."""
 
+import contextlib
 import pathlib
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 
 from jaxquant._array.extras import CHANNEL
 from jaxquant._array.qarray import QArray, is_qarray, rebuild
-from jaxquant._io.trees import plain_key
+from jaxquant._io import trees
 from jaxquant._lift.values import path_name
 from jaxquant._ops.placement import shardings_like
 
@@ -17,13 +18,7 @@ _OLD_KEYS = ("values", "scale", "zero_point", "_tap", "_extras")
 
 def restore(folder: pathlib.Path, like: Any) -> Any:
     """Data decides which weights get channel scales, so here the checkpoint does."""
-    # A CheckpointManager keeps a step's only item in a folder of its own.
-    found = [own for own in (folder, folder / "default") if (own / "_METADATA").is_file()]
-    if not found:
-        raise ValueError(
-            "it is a folder, and not one Orbax checkpoint. Give a safetensors file, or the folder "
-            "of one step."
-        )
+    source = _item(folder).resolve()
     if like is None:
         raise ValueError(
             "an Orbax checkpoint needs like=. Make one by quantizing the abstract model with the "
@@ -31,13 +26,14 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
         )
     try:
         import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+        from etils import epath  # type: ignore[import-untyped]
     except ImportError as error:
         raise ImportError("This needs Orbax. Run: pip install orbax-checkpoint") from error
 
     def template(path: Any, x: Any) -> Any:
         if not is_qarray(x):
             return x
-        node = _at(saved, map(plain_key, path))
+        node = _at(saved, map(trees.plain_key, path))
         if (scale := _at(node, ["scale"])) is not None and scale.shape != x.scale.shape:
             raise ValueError(
                 f"{path_name(path)} has scales of shape {scale.shape}, but the template's "
@@ -56,11 +52,47 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
         values, scale, zero_point, tap, extras = (restored[key] for key in _OLD_KEYS)
         return QArray(values, scale, zero_point, x._meta, tap, _extras=extras or {})
 
-    with ocp.StandardCheckpointer() as checkpointer:
-        saved = checkpointer.metadata(found[0].resolve()).item_metadata.tree
-        wanted = jax.tree.map(_placed, jax.tree.map_with_path(template, like, is_leaf=is_qarray))
-        restored = checkpointer.restore(found[0].resolve(), wanted)
-    return jax.tree.map(finished, like, restored, is_leaf=is_qarray)
+    # Orbax saves an NNX module's state, and not the module.
+    plain = jax.tree.map(
+        lambda x: trees.children(x)[0] if trees.is_module(x) else x, like, is_leaf=_is_whole
+    )
+    with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        saved = handler.metadata(epath.Path(source)).tree
+        wanted = jax.tree.map(_placed, jax.tree.map_with_path(template, plain, is_leaf=is_qarray))
+        try:
+            restored = handler.restore(epath.Path(source), args=ocp.args.StandardRestore(wanted))
+        except ValueError as error:
+            raise ValueError(
+                "it does not fit the template, which must be quantized with the same recipe. "
+                f"Orbax says: {str(error).partition('If this mismatch is')[0]}"
+            ) from None
+    restored = jax.tree.map(finished, plain, restored, is_leaf=is_qarray)
+    return jax.tree.map(_rebuilt, like, restored, is_leaf=_is_whole)
+
+
+def _is_whole(x: Any) -> bool:
+    return is_qarray(x) or trees.is_module(x)
+
+
+def _rebuilt(like: Any, restored: Any) -> Any:
+    if not trees.is_module(like):
+        return restored
+    items, build = trees.children(like)
+    return build([restored[key] for key in items])
+
+
+def _item(folder: pathlib.Path) -> pathlib.Path:
+    """A CheckpointManager, and Orbax's v1 API, keep each item in a folder of its own."""
+    if (folder / "_METADATA").is_file():
+        return folder
+    items = sorted(path.parent for path in folder.glob("*/_METADATA"))
+    if len(items) == 1 and (folder / "_CHECKPOINT_METADATA").is_file():
+        return items[0]
+    choices = f" There are {', '.join(item.name for item in items)}." if items else ""
+    raise ValueError(
+        "it is a folder, and not one Orbax checkpoint. Give a safetensors file, or the folder of "
+        f"one step or item.{choices}"
+    )
 
 
 def _at(node: Any, keys: Iterable[Any]) -> Any:

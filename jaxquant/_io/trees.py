@@ -20,7 +20,7 @@ def name_of(path: Path) -> str:
 
 
 def is_leaf(x: Any) -> bool:
-    return x is None or is_parameter(x) or (tree_util.all_leaves([x]) and not _is_module(x))
+    return x is None or is_parameter(x) or (tree_util.all_leaves([x]) and not is_module(x))
 
 
 def is_literal(x: Any) -> bool:
@@ -29,7 +29,7 @@ def is_literal(x: Any) -> bool:
 
 def children(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
     """A container's items by key, and the function that builds it around others."""
-    if _is_module(node):
+    if is_module(node):
         from jaxquant._io import nnx_modules  # Needs Flax.
 
         return nnx_modules.children(node)
@@ -43,12 +43,10 @@ def children(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
 def is_box(node: Any) -> bool:
     """Whether this only wraps its `value`, as NNX's variables do. It adds nothing to a path."""
     pairs = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-    return [path for path, _ in pairs] == [(tree_util.GetAttrKey("value"),)] and not _is_module(
-        node
-    )
+    return [path for path, _ in pairs] == [(tree_util.GetAttrKey("value"),)] and not is_module(node)
 
 
-def _is_module(node: Any) -> bool:
+def is_module(node: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, nnx.Module)
 

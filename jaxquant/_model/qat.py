@@ -16,7 +16,7 @@ from jaxquant._model.plan import Choice, plan
 from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.running import Run
 from jaxquant._model.tracing import Trace
-from jaxquant._model.weights import State, check_state, quantize_weight
+from jaxquant._model.weights import State, check_state, learned_for, quantize_weight
 
 # A new batch's share of a range's moving average, once enough batches have been seen.
 _RATE = 0.05
@@ -101,6 +101,7 @@ def initial_state(
             (q.scale.astype(jnp.float32), q.zero_point),
         )
         state["scales"][name] = scale
+        state.setdefault(learned_for(choices[name]), {})[name] = jnp.zeros((), jnp.float32)
         if zero_point is not None:  # As floats, so that the whole state can be differentiated.
             state["zero_points"][name] = zero_point.astype(jnp.float32)
     return {part: arrays for part, arrays in state.items() if arrays}

@@ -14,14 +14,22 @@ from jaxquant._array.extras import RANGE
 from jaxquant._array.qarray import QArray, rebuild
 from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import code_range, format_of, reduced_axes
+from jaxquant._array.scheme_json import as_text
 from jaxquant._model.plan import Choice
 from jaxquant._model.reporting import check_all_ran
 from jaxquant._ops.placement import placed_like
 
 # What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
 # their fixed zero points; "ranges" has the static ranges, and "batches" how many each has seen.
+# One more part for each format, named by `learned_for`, only records what scales were learned for.
 State = dict[str, dict[str, jax.Array]]
+_PARTS, _LEARNED = {"scales", "zero_points", "ranges", "batches"}, "scales learned for "
 _LARGE = 1 << 22
+
+
+def learned_for(choice: Choice) -> str:
+    """A key, so that a checkpoint cannot be restored into a run with another format."""
+    return _LEARNED + as_text(choice.weight, without=("reduce_axis", "calibration", "scale_dtype"))
 
 
 def quantize_weight(
@@ -113,14 +121,17 @@ def _abstract_weight(name: str, x: Any, choice: Choice) -> QArray:
 
 
 def check_state(state: Any, params: Mapping[str, Any], choices: Mapping[str, Choice]) -> None:
-    if not isinstance(state, Mapping) or not set(state) <= {
-        "scales",
-        "zero_points",
-        "ranges",
-        "batches",
-    }:
+    if not isinstance(state, Mapping) or not all(
+        part in _PARTS or str(part).startswith(_LEARNED) for part in state
+    ):
         raise TypeError(f"state must come from jq.qat(...).init, but it is {state!r:.200}.")
     for name, choice in choices.items():
+        for part in state.keys() - _PARTS - {learned_for(choice)}:
+            if name in state[part]:
+                raise ValueError(
+                    f"The state has {part} at {name!r}, but this recipe gives it {choice.weight}. "
+                    "Pass the recipe that was given to jq.qat."
+                )
         expected = (*choice.range_shape(params[name].shape), 2)
         if choice.static and jnp.shape(state.get("ranges", {}).get(name, 0)) != expected:
             raise ValueError(

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import orbax.checkpoint.experimental.v1 as ocp_v1
 import pytest
 from flax import nnx
 from oracles import ALL_FORMATS, assert_same_bits, uneven
@@ -132,10 +133,30 @@ def test_a_resumed_qat_run_continues_exactly(tmp_path):
 
 
 def test_a_quantized_nnx_model(tmp_path):
-    make = lambda: nnx.Linear(32, 8, rngs=nnx.Rngs(0))
+    make = lambda: nnx.Sequential(nnx.Linear(32, 8, rngs=nnx.Rngs(0)))
     qmodel = jq.nnx.quantize(make(), X, recipe="nf4")
-    graphdef, template = nnx.split(jq.nnx.quantize(nnx.eval_shape(make), X, recipe="nf4"))
-    restored = nnx.merge(graphdef, through(tmp_path, nnx.state(qmodel), template))
-    np.testing.assert_array_equal(restored(X), qmodel(X))
-    with pytest.raises(ValueError, match="as nf4"):
-        jq.load(tmp_path / "step", like=nnx.state(jq.nnx.quantize(make(), X, recipe="w4a8")))
+    like = jq.nnx.quantize(nnx.eval_shape(make), X, recipe="nf4")
+    restored = nnx.merge(nnx.graphdef(like), through(tmp_path, nnx.state(qmodel), nnx.state(like)))
+    ocp_v1.save(tmp_path / "v1", nnx.state(qmodel))
+    for model in (restored, *(jq.load(tmp_path / name, like=like) for name in ("step", "v1"))):
+        np.testing.assert_array_equal(model(X), qmodel(X))
+    with pytest.raises(ValueError, match=r"(?s)same recipe.*as nf4"):
+        jq.load(tmp_path / "step", like=jq.nnx.quantize(make(), X, recipe="w4a8"))
+    with pytest.raises(ValueError, match="one step or item"):
+        jq.load(tmp_path, like=like)
+
+
+def test_learned_scales_refuse_another_format(tmp_path):
+    rules = [jq.Rule("*", weight=jq.Scheme(dtype, reduce_axis=0)) for dtype in ("int8", "int4")]
+    states = [jq.qat(model, rule, learn_scales=True).init(PARAMS, X) for rule in rules]
+    layer = nnx.Linear(32, 8, rngs=nnx.Rngs(0))
+    modules = [jq.nnx.qat(layer, X, recipe=rule, learn_scales=True) for rule in rules]
+    jq.save(tmp_path / "file", modules[0])
+    for attempt in (
+        lambda: through(tmp_path, *states),
+        lambda: through(tmp_path, *map(nnx.state, modules)),
+        lambda: jq.load(tmp_path / "file", like=modules[1]),
+        lambda: jq.quantize_params(model, PARAMS, X, recipe=rules[1], state=states[0]),
+    ):
+        with pytest.raises(ValueError, match="scales learned for int8"):
+            attempt()
