@@ -1,7 +1,6 @@
 """What dots and convolutions share: quantizing a weight's input, and the product's derivative."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from jaxquant._array import codes
 from jaxquant._array.extras import RANGE, adapter_of, without_adapter
 from jaxquant._array.meta import Meta
 from jaxquant._array.qarray import Operand, QArray, assemble, dequantize, rebuild
-from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes, scale_shape
+from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes
 from jaxquant._ops.derivative import with_derivative
-from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows_p
+from jaxquant._ops.quantize_rows import PER_ROW, quantize_rows
 
 
 def resolved(scheme: Scheme, contracted: Sequence[int], shape: tuple[int, ...]) -> Scheme:
@@ -45,15 +44,8 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
         scale = jnp.where(jnp.isnan(fixed).any(tuple(contracted), keepdims=True), jnp.nan, scale)
         zero_point = jax.tree.map(lambda zero: jnp.broadcast_to(zero, scale.shape), zero_point)
         values = codes.encode(fixed, scale, zero_point, None, scheme)
-    elif (rows := _leading_axes(scheme, x.shape)) is not None:
-        values, scale = quantize_rows_p.bind(
-            fixed.reshape(*x.shape[:rows], math.prod(x.shape[rows:]))
-        )
-        values, scale, zero_point = (
-            values.reshape(x.shape),
-            scale.reshape(scale_shape(scheme, x.shape)),
-            None,
-        )
+    elif (axes := _trailing_axes(scheme, x.shape)) is not None:
+        (values, scale), zero_point = quantize_rows(fixed, axes), None
     else:
         scale, zero_point = codes.calibrate(fixed, scheme)
         values = codes.encode(fixed, scale, zero_point, None, scheme)
@@ -63,12 +55,15 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     return assemble(values, scale, zero_point, Meta(scheme, x.dtype, requires_grad=True), x)
 
 
-def _leading_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
-    """If `scheme` is plain int8 over some trailing axes, the number of the others."""
+def _trailing_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
+    """If `scheme` is plain int8 over some trailing axes, their number."""
     shared = reduced_axes(scheme, shape)
-    rows = len(shape) - len(shared)
     plain = dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW
-    return rows if plain and shared == tuple(range(rows, len(shape))) else None
+    return (
+        len(shared)
+        if plain and shared == tuple(range(len(shape) - len(shared), len(shape)))
+        else None
+    )
 
 
 def dot_places(numbers: Any, side: int) -> dict[int, int]:

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant._ops import native, portable
 from jaxquant._ops.portable import Layout
-from jaxquant._ops.quantize_rows import quantize_rows_p
+from jaxquant._ops.quantize_rows import quantize_rows
 
 code_dot_p = Primitive("quantized_dot")
 code_dot_p.def_impl(native.eager(code_dot_p))
@@ -56,7 +56,7 @@ def _one_layer(*operands: Any) -> list[jax.Array]:
 
 
 def _rounded(x: jax.Array) -> jax.Array:
-    values, scale = quantize_rows_p.bind(x)
+    values, scale = quantize_rows(x)
     return (values.astype(scale.dtype) * scale).astype(x.dtype)
 
 
@@ -72,7 +72,7 @@ def _in_xla(
         return product(_rounded(x) if quantize else x, values, *scales, **params)
     dtype, scale = portable.result_dtype(x.dtype), _as_row(scales[0], layout, jnp.float32)
     if quantize:
-        x, row_scale = quantize_rows_p.bind(x)
+        x, row_scale = quantize_rows(x)
         scale *= row_scale
     return product(x, values, **params).astype(dtype) * scale.astype(dtype)
 

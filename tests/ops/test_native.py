@@ -16,7 +16,7 @@ import jaxquant as jq
 from jaxquant._array.formats import FORMATS
 from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
-from jaxquant._ops.quantize_rows import quantize_rows_p
+from jaxquant._ops.quantize_rows import quantize_rows
 
 HERE = pathlib.Path(__file__).parent
 CAN_BUILD = platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")
@@ -59,7 +59,7 @@ def test_activations_get_the_very_codes_of_quantize(kernel, dtype, length):
     x[25] = (np.arange(length) % 254 - 126.5) * np.float32(0.0371)  # Near ties.
     x[25, 0] = 127 * np.float32(0.0371)
     expected = jq.quantize(x.astype(dtype), PER_ROW)
-    for fn in (quantize_rows_p.bind, jax.vmap(quantize_rows_p.bind)):
+    for fn in (quantize_rows, jax.vmap(quantize_rows)):
         values, scale = fn(x.astype(dtype))
         np.testing.assert_array_equal(values, expected.values)
         np.testing.assert_array_equal(scale, expected.scale)

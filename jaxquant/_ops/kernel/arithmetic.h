@@ -13,6 +13,7 @@
 #include "kernel.h"
 
 #define JQ_INLINE inline __attribute__((always_inline))
+#define JQ_OUTLINE __attribute__((noinline))
 #define JQ_UNROLL _Pragma("GCC unroll 16")
 
 namespace jaxquant {

@@ -146,7 +146,7 @@ class Rows {
 // Reads no more than `valid` bytes. What fills the rest meets a zero of x, or lands in a column
 // that is not stored.
 template <class T>
-__attribute__((noinline)) T LoadPart(const void* from, int64_t valid) {
+JQ_OUTLINE T LoadPart(const void* from, int64_t valid) {
   T value{};
   if (valid > 0) std::memcpy(&value, from, valid);
   return value;

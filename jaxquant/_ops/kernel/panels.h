@@ -45,10 +45,12 @@ struct Panels : Operands<Isa, A> {
   void Run(bool few) const {
     // Rows of a weight often share a cache set, so several lines of each are read together.
     const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4;
-    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, 1024 / kBytes / kPlanes);
+    constexpr int64_t kStripSteps =
+        4096 / kBytes;  // Four vectors this deep fill half of a first cache.
     const int64_t quads = !few          ? kSteps / kPlanes
-                          : transposed_ ? Max(16, 64 / kPlanes)
+                          : transposed_ ? Max(16, kStripSteps / kPlanes)
                                         : Min(16, 64 / kPlanes);
+    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kStripSteps / 4 / kPlanes);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_, quads),
                   width = vecs * kLanes;
     Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
@@ -67,13 +69,11 @@ struct Panels : Operands<Isa, A> {
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
       if (transposed_ && !few)
         next = Prefetcher(w_, 4 * (panel.first + quads), 4 * quads, w_stride_);
-      if constexpr (A::kGrouped)
-        transposed_ ? LoadTransposedParameters(panel) : LoadParameters(panel);
+      const bool whole =
+          panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
-      const bool fused = kFusable && few && !transposed_ &&
-                         panel.col + panel.vecs * kLanes <= cols_ &&
-                         4 * (panel.first + quads) <= bytes_;
-      if (!fused) transposed_ ? PackTransposed(panel) : Pack(panel);
+      const bool fused = kFusable && few && whole && !transposed_;
+      if (!fused) Unpack(panel, whole);
       const int64_t steps =
           (kScaledSums ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
       int64_t lines = CeilDiv(panel.quads * 4 * panel.vecs * kLanes, 64);
@@ -118,59 +118,82 @@ struct Panels : Operands<Isa, A> {
     }
   }
 
-  JQ_INLINE void SetParameters(const Panel& panel, int64_t span, int64_t vec, Floats scale,
-                               Ints zero) const {
-    zero += arithmetic_.zero;
-    panel.scales[panel.SpanAt(span, vec)] = scale;
-    panel.zeros[panel.SpanAt(span, vec)] =
-        kScaledSums ? (kNibbleLift - zero) * 0x01010101 : (Ints)ToFloats<Isa>(zero);
+  void Unpack(const Panel& panel, bool whole) const {
+    if (transposed_) {
+      if constexpr (A::kGrouped) {
+        const bool inside = (n_ - col_ - panel.col - panel.vecs * kLanes) * groups_ >= 16;
+        inside ? LoadTransposedParameters<true>(panel) : LoadTransposedParameters<false>(panel);
+      }
+      return PackTransposed(panel);
+    }
+    if constexpr (A::kGrouped) whole ? LoadParameters<true>(panel) : LoadParameters<false>(panel);
+    whole ? Pack<true>(panel) : Pack<false>(panel);
   }
 
-  void LoadParameters(const Panel panel) const {
-    for (int64_t span = 0; span * span_ < panel.quads; ++span) {
-      const int64_t group = (panel.first + span * span_) >> quad_shift_;
-      for (int64_t v = 0; v < panel.vecs; ++v) {
-        const int64_t col = Min(panel.col + v * kLanes, cols_ - 1), at = group * n_ + col_ + col;
-        if (v % 2 == 0) parameters_.Prefetch(at + (panel.quads >> quad_shift_) * n_);
-        SetParameters(panel, span, v, parameters_.Scales(at, cols_ - col),
-                      parameters_.Zeros(at, cols_ - col));
+  JQ_INLINE void SetParameters(const Panel& panel, int64_t at, Floats scale, Ints zero) const {
+    zero += arithmetic_.zero;
+    panel.scales[at] = scale;
+    panel.zeros[at] = kScaledSums ? (kNibbleLift - zero) * 0x01010101 : (Ints)ToFloats<Isa>(zero);
+  }
+
+  // kWhole says that no read can pass the end, which spares the checks.
+  template <bool kWhole>
+  JQ_OUTLINE void LoadParameters(const Panel panel) const {
+    const Parameters<Isa> parameters = parameters_;
+    const int64_t ahead = (panel.quads >> quad_shift_) * n_, strip = panel.SpanAt(0, kTileVecs);
+    const int64_t n = n_, cols = cols_ - panel.col, first = col_ + panel.col;
+    for (int64_t span = 0, spans = CeilDiv(panel.quads, span_); span < spans; ++span) {
+      const int64_t from = ((panel.first + span * span_) >> quad_shift_) * n + first;
+      for (int64_t v = 0, at = span * kTileVecs; v < panel.vecs;
+           v += 4, at += 4 / kTileVecs * strip) {
+        JQ_UNROLL for (int j = 0; j < 4; ++j) {
+          const int64_t col = kWhole ? (v + j) * kLanes : Min((v + j) * kLanes, cols - 1);
+          const int64_t left = kWhole ? kLanes : cols - col;
+          if (j * kLanes % 32 == 0) parameters.Prefetch(from + col + ahead);
+          SetParameters(panel, at + Beside(j, strip), parameters.Scales(from + col, left),
+                        parameters.Zeros(from + col, left));
+        }
       }
     }
   }
 
-  void LoadTransposedParameters(const Panel panel) const {
-    const Panels d = *this;
+  template <bool kWhole>
+  JQ_OUTLINE void LoadTransposedParameters(const Panel panel) const {
+    const Parameters<Isa> parameters = parameters_;
     const int64_t width = panel.vecs * kLanes, end = panel.first + panel.quads;
+    const int64_t groups = groups_, total = n_ * groups, span = span_, shift = quad_shift_;
     // This panel's share of the next columns' parameters.
-    for (int64_t i = panel.first * width >> quad_shift_; i < end * width >> quad_shift_; i += 32) {
-      d.parameters_.Prefetch((col_ + panel.col + width) * groups_ + i);
+    for (int64_t i = panel.first * width >> shift; i < end * width >> shift; i += 32) {
+      parameters.Prefetch((col_ + panel.col + width) * groups + i);
     }
     for (int64_t v = 0; v < panel.vecs; ++v) {
-      for (int64_t quad = panel.first; quad < end;) {
+      for (int64_t quad = panel.first, at = panel.SpanAt(0, v); quad < end;) {
         // Up to 16 groups of each column become a vector of columns for each group.
-        const int64_t group = quad >> d.quad_shift_,
-                      count = Min(16, ((end - 1) >> d.quad_shift_) + 1 - group);
+        const int64_t group = quad >> shift, count = Min(16, ((end - 1) >> shift) + 1 - group);
         Ints given[2][kLanes][16 / kLanes], turned[2][16];
-        for (int r = 0; r < kLanes; ++r) {
-          const int64_t at =
-              (d.col_ + Min(panel.col + v * kLanes + r, d.cols_ - 1)) * d.groups_ + group;
+        int64_t from = (col_ + panel.col + v * kLanes) * groups + group;
+        for (int r = 0; r < kLanes; ++r, from += groups) {
           JQ_UNROLL for (int i = 0; i < 16 / kLanes; ++i) {
-            const int64_t from = Min(at + i * kLanes, d.n_ * d.groups_),
-                          left = d.n_ * d.groups_ - from;
-            given[0][r][i] = (Ints)d.parameters_.Scales(from, left);
-            given[1][r][i] = d.parameters_.Zeros(from, left);
+            const int64_t own = kWhole ? from + i * kLanes : Min(from + i * kLanes, total);
+            const int64_t left = kWhole ? kLanes : total - own;
+            given[0][r][i] = (Ints)parameters.Scales(own, left);
+            given[1][r][i] = parameters.Zeros(own, left);
           }
         }
         JQ_UNROLL for (int i = 0; i < 2; ++i) {
           Transpose(given[i], 64, count, [&](int word, Ints lanes) { turned[i][word] = lanes; });
         }
-        for (int64_t i; quad < end && (i = (quad >> d.quad_shift_) - group) < count;
-             quad += d.span_) {
-          d.SetParameters(panel, (quad - panel.first) >> __builtin_ctzll(d.span_), v,
-                          (Floats)turned[0][i], turned[1][i]);
+        for (int64_t i; quad < end && (i = (quad >> shift) - group) < count;
+             quad += span, at += kTileVecs) {
+          SetParameters(panel, at, (Floats)turned[0][i], turned[1][i]);
         }
       }
     }
+  }
+
+  // How far the jth of four vectors lies from the first, in strips of this length.
+  static JQ_INLINE int64_t Beside(int j, int64_t strip) {
+    return j / kTileVecs * strip + j % kTileVecs;
   }
 
   // Reads kLanes rows of 16 words, and gives `take` at least the first `count` columns of them.
@@ -189,64 +212,77 @@ struct Panels : Operands<Isa, A> {
     }
   }
 
-  JQ_INLINE void Place(Ints quads, int64_t quad, int64_t vec, const Panel& panel) const {
+  // `at` is where the panel has these quads' scales and zero points.
+  static JQ_INLINE void Place(const A& arithmetic, Ints quads, Vec* to, const Panel& panel,
+                              int64_t at) {
     Vec planes[kPlanes];
-    arithmetic_.Spread(quads, planes);
+    arithmetic.Spread(quads, planes);
     if constexpr (A::kGrouped) {
-      const int64_t at = panel.SpanAt(quad >> __builtin_ctzll(span_), vec);
+      const Ints zero = panel.zeros[at];
+      const Floats scale = panel.scales[at];
       JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
         if constexpr (A::kInteger) {
-          planes[p] += panel.zeros[at];
+          planes[p] += zero;
         } else {
-          planes[p] = (planes[p] - (Floats)panel.zeros[at]) * panel.scales[at];
+          planes[p] = (planes[p] - (Floats)zero) * scale;
         }
       }
     }
-    Vec* to = panel.planes + panel.At(quad * kPlanes, vec);
     JQ_UNROLL for (int p = 0; p < kPlanes; ++p) to[p * kTileVecs] = planes[p];
   }
 
   // Both fill whole spans. The quads past the end meet zeros of x.
-  void Pack(const Panel panel) const {
-    const Panels d = *this;
+  template <bool kWhole>
+  JQ_OUTLINE void Pack(const Panel panel) const {
+    const A arithmetic = arithmetic_;
+    const int64_t strip = panel.At(0, kTileVecs), spans = panel.SpanAt(0, kTileVecs);
+    const int64_t stride = w_stride_, last = bytes_ - 1, cols = cols_ - panel.col,
+                  width = panel.vecs * kLanes;
+    const int shift = __builtin_ctzll(span_);
+    const uint8_t* corner = w_ + panel.col;
     for (int64_t q = 0, count = CeilDiv(panel.quads, span_) * span_; q < count; ++q) {
-      for (int64_t v = 0; v < panel.vecs; v += 4) {
+      const int64_t k = 4 * (panel.first + q);
+      const uint8_t* w[4];
+      JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
+          corner + (kWhole ? k + i : Min(k + i, last)) * stride;
+      Vec* to = panel.planes + q * kPlanes * kTileVecs;
+      for (int64_t col = 0, at = (q >> shift) * kTileVecs; col < width; col += kBytes) {
         Ints quads[4];
-        const int64_t k = 4 * (panel.first + q), col = panel.col + v * kLanes;
-        if (__builtin_expect(k + 4 <= d.bytes_ && col + kBytes <= d.cols_, 1)) {
-          JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] =
-              Load<Ints>(d.w_ + (k + i) * d.w_stride_ + col);
-        } else {
-          JQ_UNROLL for (int i = 0; i < 4; ++i) {
-            quads[i] =
-                LoadUpTo<Ints>(d.w_ + Min(k + i, d.bytes_ - 1) * d.w_stride_ + col, d.cols_ - col);
-          }
-        }
+        JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] =
+            LoadUpTo<Ints>(w[i] + col, kWhole ? kBytes : cols - col);
         Isa::InterleaveBytes(quads);
         if constexpr (A::kGrouped) Unscramble(quads);  // Otherwise the totals are.
-        JQ_UNROLL for (int j = 0; j < 4; ++j) d.Place(quads[j], q, v + j, panel);
+        JQ_UNROLL for (int j = 0; j < 4; ++j)
+            Place(arithmetic, quads[j], to + Beside(j, strip), panel, at + Beside(j, spans));
+        to += 4 / kTileVecs * strip, at += 4 / kTileVecs * spans;
       }
     }
   }
 
-  void PackTransposed(const Panel panel) const {
-    const Panels d = *this;
+  JQ_OUTLINE void PackTransposed(const Panel panel) const {
+    const A arithmetic = arithmetic_;
+    const int64_t cols = cols_, bytes = bytes_, w_stride = w_stride_;
+    const int shift = __builtin_ctzll(span_);
     for (int64_t v = 0, col = panel.col; v < panel.vecs; ++v, col += kLanes) {
-      for (int64_t q = 0; q < panel.quads; q += 16) {
+      const int64_t at = panel.SpanAt(0, v);
+      Vec* to = panel.planes + panel.At(0, v);
+      for (int64_t q = 0; q < panel.quads; q += 16, to += 16 * kPlanes * kTileVecs) {
         const int64_t k = 4 * (panel.first + q);
-        const uint8_t* w = d.w_ + col * d.w_stride_ + k;
-        int64_t stride = d.w_stride_;
+        const uint8_t* w = w_ + col * w_stride + k;
+        int64_t stride = w_stride;
         uint8_t padded[kLanes][64];
-        if (__builtin_expect(col + kLanes > d.cols_ || k + 64 > d.bytes_, 0)) {
+        if (__builtin_expect(col + kLanes > cols || k + 64 > bytes, 0)) {
           std::memset(padded, 0, sizeof padded);
-          for (int r = 0; r < Min(kLanes, d.cols_ - col); ++r) {
-            std::memcpy(padded[r], w + r * stride, Min(64, d.bytes_ - k));
+          for (int r = 0; r < Min(kLanes, cols - col); ++r) {
+            std::memcpy(padded[r], w + r * stride, Min(64, bytes - k));
           }
           w = padded[0], stride = 64;
         }
-        Transpose(w, stride, panel.quads - q,
-                  [&](int i, Ints quads)
-                      __attribute__((always_inline)) { d.Place(quads, q + i, v, panel); });
+        Transpose(w, stride, A::kGrouped ? panel.quads - q : 16,
+                  [&](int i, Ints quads) __attribute__((always_inline)) {
+                    Place(arithmetic, quads, to + i * kPlanes * kTileVecs, panel,
+                          at + ((q + i) >> shift) * kTileVecs);
+                  });
       }
     }
   }
@@ -269,10 +305,9 @@ struct Panels : Operands<Isa, A> {
       Vec sums[4] = {};
       for (int i = 0; i < count; ++i) {
         const Vec x = Splat(rests + splits[i]), *w = planes + splits[i] * kTileVecs;
-        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] =
-            A::Mac(sums[j], w[j / kTileVecs * strip + j % kTileVecs], x);
+        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = A::Mac(sums[j], w[Beside(j, strip)], x);
       }
-      JQ_UNROLL for (int j = 0; j < 4; ++j) totals[j / kTileVecs * tile + j % kTileVecs] += sums[j];
+      JQ_UNROLL for (int j = 0; j < 4; ++j) totals[Beside(j, tile)] += sums[j];
       planes += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
     }
   }
@@ -294,8 +329,7 @@ struct Panels : Operands<Isa, A> {
   static constexpr int kFetches = kBytes == 64 && kPlanes == 1 ? 2 : 1;
 
   // Pack and Tile in one, for the first rows of x and a whole strip of a (k, n) weight.
-  __attribute__((noinline)) void PackingTile(const Work& given, const uint8_t* w,
-                                             Prefetcher& next) const {
+  JQ_OUTLINE void PackingTile(const Work& given, const uint8_t* w, Prefetcher& next) const {
     Prefetcher ahead = next;
     const Work work = given;
     const A arithmetic = arithmetic_;
@@ -321,7 +355,7 @@ struct Panels : Operands<Isa, A> {
 
   // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.
   template <int M, bool kFetch>
-  static __attribute__((noinline)) void Tile(int64_t rows, const Work& given, Prefetcher& next) {
+  static JQ_OUTLINE void Tile(int64_t rows, const Work& given, Prefetcher& next) {
     if constexpr (M > 1) {
       if (rows < M) return Tile<M - 1, kFetch>(rows, given, next);
     }
