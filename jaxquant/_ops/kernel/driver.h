@@ -12,8 +12,7 @@ auto WithArithmetic(const Problem& p, const Use& use) {
   if (p.levels && p.integer) return use(IntegerNibbles<Isa>(p));
   if (p.levels) return use(FloatNibbles<Isa>(p));
   if constexpr (Isa::kSaturates) {
-    if (p.integer && !p.crowded && (p.m > kStreamRows || !p.transposed))
-      return use(SplitBytes<Isa>(p));
+    if (p.integer && !p.crowded && p.m > kStreamRows) return use(SplitBytes<Isa>(p));
   }
   if (p.integer) return use(IntegerBytes<Isa>(p));
   if (p.scales) return use(FloatBytes<Isa, true>(p));
@@ -30,7 +29,9 @@ template <class Isa>
 void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa>(p, [&](auto a) {
     using A = decltype(a);
-    if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
+    if constexpr (!A::kSplit) {
+      if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
+    }
     Panels<Isa, A>(p, b, scratch).Run(p.m <= kFewRows);
   });
 }

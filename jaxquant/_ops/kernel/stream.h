@@ -21,23 +21,25 @@ struct Streams : Operands<Isa, A> {
 
   // Bytes that are multiplied as they are need no unpacking, so an (n, k) weight is streamed past
   // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
-  static constexpr bool kPasses = kPlanes == 1 && !A::kSplit;
   static bool Takes(const Problem& p) {
-    return p.m <= kStreamRows || (kPasses && p.transposed && p.m <= Min(20, p.k / 64));
+    return p.m <= kStreamRows || (kPlanes == 1 && p.transposed && p.m <= Min(20, p.k / 64));
   }
 
-  template <int M = kStreamRows>
   void Run(int64_t m) const {
-    if constexpr (kPasses && M == kStreamRows) {
-      if (m > M) return StreamDots<M, true>();
+    static_assert(kStreamRows == 4);
+    if constexpr (kPlanes == 1) {
+      if (m > kStreamRows) return StreamDots<4, true>();
     }
-    if constexpr (M > 1) {
-      if (m < M) return Run<M - 1>(m);
+    switch (m) {
+      case 1:
+        return transposed_ ? StreamDots<1>() : StreamRows<1>();
+      case 2:
+        return transposed_ ? StreamDots<2>() : StreamRows<2>();
+      case 3:
+        return transposed_ ? StreamDots<3>() : StreamRows<3>();
+      default:
+        return transposed_ ? StreamDots<4>() : StreamRows<4>();
     }
-    if constexpr (!A::kSplit) {
-      if (transposed_) return StreamDots<M>();
-    }
-    StreamRows<M>();
   }
 
   static JQ_INLINE Total SumLanes(Total v) {
@@ -49,12 +51,12 @@ struct Streams : Operands<Isa, A> {
   }
 
   // A few rows times an (n, k) weight: dot products along the weight's rows.
-  template <int M, bool kMany = false>
+  template <int M, bool kPasses = false>
   void StreamDots() const {
-    constexpr int kAtOnce = M <= 2 || kMany ? 4 : 2;
+    constexpr int kAtOnce = M <= 2 || kPasses ? 4 : 2;
     // Each vector of kAtOnce rows fetches its share of what comes next, in this many requests.
-    constexpr int kRequests = kMany ? 2 : CeilDiv(kAtOnce * kBytes, 64);
-    const int64_t passes = kMany ? CeilDiv(rows_, M) : 1,
+    constexpr int kRequests = kPasses ? 2 : CeilDiv(kAtOnce * kBytes, 64);
+    const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1,
                   pace = CeilDiv(kAtOnce * kBytes, passes * kRequests);
     const Streams d = *this;  // A local copy stays in registers across the stores.
     const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
@@ -79,7 +81,7 @@ struct Streams : Operands<Isa, A> {
       }
       uintptr_t ahead = Address(d.w_) + col * d.w_stride_ + Max(kAtOnce * d.w_stride_, kAhead);
       for (int64_t pass = 0; pass < passes; ++pass) {
-        const int64_t row = kMany ? Min(pass * M, d.rows_ - M) : 0;
+        const int64_t row = kPasses ? Min(pass * M, d.rows_ - M) : 0;
         Total totals[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
@@ -180,18 +182,6 @@ struct Streams : Operands<Isa, A> {
           int64_t col = start;
           for (; col + kBytes <= stop; col += kBytes) accumulate(col, kBytes);
           if (col < stop) accumulate(col, stop - col);
-          if constexpr (A::kSplit) {
-            bool any = false;
-            JQ_UNROLL for (int m = 0; m < M; ++m) {
-              const bool split = d.x_.Splits(m)[q / 32] >> q % 32 & 1;
-              x[m][0] = split ? Splat(d.x_.Rests(m) + q) : Vec{};
-              any |= split;
-            }
-            const Prefetcher reached = ahead;
-            for (col = start, slot = sums; any && col < stop; col += kBytes)
-              accumulate(col, stop - col);
-            ahead = reached;
-          }
         }
         if constexpr (A::kGrouped)
           d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
