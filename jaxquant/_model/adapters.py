@@ -14,6 +14,7 @@ from jaxquant._array.frozen import Frozen, thawed
 from jaxquant._array.qarray import QArray, has_adapter, is_parameter, is_qarray, rebuild
 from jaxquant._array.quantize import requantize
 from jaxquant._array.scheme import is_integer
+from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import check_matches, matches
 from jaxquant._model.tracing import named_arrays, with_weights
 
@@ -90,7 +91,7 @@ def new_adapters(
 def _new_adapter(q: QArray, rank: int, key: jax.Array) -> dict[str, jax.Array]:
     # Without a trace to go by, the last two axes are the matrix.
     roles = q._meta.roles if len(q._meta.roles) == q.ndim else "s" * (q.ndim - 2) + "cf"
-    shape = lambda skip: [1 if role == skip else n for n, role in zip(q.shape, roles, strict=True)]
-    inputs = math.prod(n for n, role in zip(q.shape, roles, strict=True) if role == "c")
-    a = jax.random.normal(key, (*shape("f"), rank), jnp.float32) / math.sqrt(inputs)
-    return {"a": a, "b": jnp.zeros((*shape("c"), rank), jnp.float32)}
+    matrices = Matrices(q.shape, roles)
+    a = jax.random.normal(key, (*matrices.shape_of("sc"), rank), jnp.float32)
+    b = jnp.zeros((*matrices.shape_of("sf"), rank), jnp.float32)
+    return {"a": a / math.sqrt(matrices.inputs), "b": b}

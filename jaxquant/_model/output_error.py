@@ -18,7 +18,6 @@ from jaxquant._model.plan import vocabulary_sizes
 from jaxquant._model.progress import with_progress
 from jaxquant._model.running import Batch, Model
 from jaxquant._model.tracing import Trace
-from jaxquant._model.usage import survey
 
 Metric = Callable[[Any, Any], Any] | str | None
 # Trials run on the first batches: as many as keep one run within these limits, and at least one.
@@ -118,7 +117,7 @@ def _find_logits(trace: Trace, required: bool) -> tuple[int | None, bool]:
     """The place among the float outputs of what could be logits, and whether they surely are."""
     outputs = zip(trace.jaxpr.out_avals, score_outputs(trace.jaxpr, len(trace.params)), strict=True)
     floats = [(x.shape[-1] if x.shape else 0, scores) for x, scores in outputs if _has_floats(x)]
-    words = vocabulary_sizes(survey(trace.jaxpr, len(trace.params)))
+    words = vocabulary_sizes(trace.survey)
     ranks = [(scores and n in words, scores, -i) for i, (n, scores) in enumerate(floats) if n > 1]
     if required and not ranks:
         raise ValueError(

@@ -15,7 +15,7 @@ from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import PRESETS, STATIC, Recipe, Rule, check_matches, first_match
 from jaxquant._model.reporting import report_float_weights
 from jaxquant._model.tracing import Trace
-from jaxquant._model.usage import Survey, Usage, survey
+from jaxquant._model.usage import Survey, Usage
 from jaxquant._ops.bilinear import resolved
 
 
@@ -48,7 +48,7 @@ def plan(trace: Trace, recipe: Recipe, *, measured: bool, whole: bool = True) ->
     for rule in recipe.rules:
         if rule.pattern != "*":
             check_matches(rule.pattern, list(params))
-    found = survey(trace.jaxpr, len(params))
+    found = trace.survey
     weights, choices = weight_uses(params, found), {}
     for name, uses in weights.items():
         rule_ = first_match(recipe, name)

@@ -20,7 +20,7 @@ from jaxquant._model.progress import with_progress
 from jaxquant._model.recipe import PRESETS, Recipe, Rule
 from jaxquant._model.running import Model, batches, check_data
 from jaxquant._model.tracing import total_bytes
-from jaxquant._model.usage import Survey, survey
+from jaxquant._model.usage import Survey
 from jaxquant._model.weights import convert
 
 _INT4 = PRESETS["w4a8"][0]
@@ -78,7 +78,7 @@ def search_recipe(
     judge = Judge(Model(fn, params, kwargs or {}), list(batches(data)), metric)
     judge.check_measurable()
     floats = judge.trace.params
-    menus = _menus(floats, survey(judge.trace.jaxpr, len(floats)))
+    menus = _menus(floats, judge.trace.survey)
     others = total_bytes(floats) - sum(menu[0].nbytes for menu in menus.values())
     size = lambda selection: others + sum(option.nbytes for option in selection.values())
     smallest = size({names: min(menu, key=lambda o: o.nbytes) for names, menu in menus.items()})

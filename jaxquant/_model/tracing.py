@@ -1,5 +1,6 @@
 """One trace of a model, which serves both to plan its quantization and to run it."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from jaxquant._lift import compat
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.lift import substituted, trace
 from jaxquant._lift.values import Named, path_name, unnamed
+from jaxquant._model.usage import Survey, survey
 
 
 def is_array(leaf: Any) -> bool:
@@ -69,6 +71,10 @@ class Trace:
 
         abstract = lambda x: float_type(x) if is_qarray(x) else x
         self.jaxpr, self._rebuild_output = trace(call, list(map(abstract, inputs.values())))
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return survey(self.jaxpr, len(self.params))
 
     def flops(self) -> int:
         """Roughly, the arithmetic in one run's dots and convolutions."""
