@@ -42,6 +42,7 @@ class Judge:
                 f"metric={metric!r} is not a metric. Use 'kl', 'snr', or a function "
                 "(float_output, quantized_output) -> error."
             )
+        model.check_takes(batches[0])
         self.trace = Trace(model.fn, model.params, batches[0], model.kwargs)
         self._batches, self._user_metric = batches, metric if callable(metric) else None
         run = model.compiled(lambda run, weights, _: dequantize(run(Interpreter(), weights)))

@@ -1,6 +1,7 @@
 """Runs a model, compiled, on batches of data with some of its weights replaced."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,19 @@ class Model(NamedTuple):
     fn: Callable[..., Any]
     params: Any
     kwargs: Mapping[str, Any]
+
+    def check_takes(self, batch: Batch) -> None:
+        try:
+            signature = inspect.signature(self.fn, follow_wrapped=False)
+        except (TypeError, ValueError):  # It has none.
+            return
+        try:
+            signature.bind(self.params, *batch, **self.kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"The model cannot take a batch of {len(batch)} items ({error}). data must be a "
+                "list of tuples of its arguments, such as [(x, y)]."
+            ) from None
 
     def compiled(self, body: Callable[[Run, Any, Any], Any]) -> Callable[..., Any]:
         """`body(run, weights, carry)` as a function of (batch, weights, carry). It reuses carry."""

@@ -142,3 +142,9 @@ def test_it_prints_renders_converts_and_plots(report):
 def test_mistakes_name_the_cause_and_the_fix(qparams, call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(qparams)
+
+
+def test_a_batch_without_its_list_is_an_error_about_data():
+    w, x = uneven(4, 4), uneven(2, 4)
+    with pytest.raises(TypeError, match=r"batch of 1 items.*'y'.*such as \[\(x, y\)\]"):
+        jq.compare(lambda w, x, y: x @ w + y, w, jq.quantize(w), (x, x))
