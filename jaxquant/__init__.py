@@ -61,6 +61,8 @@ __all__ = [
     "value_and_grad",
 ]
 
+_INSTALL_FLAX = 'pip install flax --upgrade "jax!=0.12.2"'  # As the extra `flax` does.
+
 
 def __getattr__(name: str) -> _typing.Any:
     """Loads `jq.nnx` and `jq.linen`, and so Flax, on first use."""
@@ -68,7 +70,13 @@ def __getattr__(name: str) -> _typing.Any:
         raise AttributeError(f"module 'jaxquant' has no attribute {name!r}")
     try:
         return _importlib.import_module(f"jaxquant.{name}")
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "flax":
-            raise
-        raise ImportError(f"jq.{name} needs Flax. Run: pip install flax") from error
+    except ImportError as error:
+        package = (error.name or "").partition(".")[0]
+        if package == "flax":
+            raise ImportError(f"jq.{name} needs Flax. Run: {_INSTALL_FLAX}") from error
+        if package == "jax":
+            raise ImportError(
+                f"jq.{name} needs Flax, and this Flax does not work with this JAX ({error}). "
+                f"Run: {_INSTALL_FLAX}"
+            ) from error
+        raise

@@ -72,3 +72,11 @@ def test_without_flax_the_error_says_what_to_install(name, monkeypatch):
     monkeypatch.delitem(vars(jq), name, raising=False)
     with pytest.raises(ImportError, match="pip install flax"):
         getattr(jq, name)
+
+
+def test_with_a_flax_that_does_not_fit_jax_the_error_says_what_to_install(tmp_path):
+    (tmp_path / "flax.py").write_text("from jax.tree_util import a_removed_name")
+    script = "import sys, jaxquant as jq; sys.path.insert(0, sys.argv[1]); jq.nnx"
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    error = done.stderr.splitlines()[-1]
+    assert all(part in error for part in ("this JAX", "a_removed_name", "pip install flax"))
