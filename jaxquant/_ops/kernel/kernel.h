@@ -50,7 +50,7 @@ struct Block {
 // second.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
-constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 1024, kMaxStreamCols = 4096;
+constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 4096;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 constexpr size_t kScratchBytes = 1 << 20;

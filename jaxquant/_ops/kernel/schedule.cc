@@ -143,10 +143,11 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const int64_t parts = CeilDiv(p.k, depth), size = p.m * p.n;
   const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
 
-  const int64_t widest = by_rows ? kMaxStreamCols
-                         : p.m > kStreamRows && p.m <= kFewRows
-                             ? (p.transposed ? kMaxPanelCols * 2 : kMaxStripCols)
-                             : kMaxPanelCols;
+  // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
+  const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
+  const int64_t widest = by_rows                                ? kMaxStreamCols
+                         : p.m > kStreamRows && p.m <= kFewRows ? strip
+                                                                : kMaxPanelCols;
   const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
   const int64_t cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
   const int64_t col_blocks = CeilDiv(p.n, cols);
