@@ -108,7 +108,7 @@ def _whole_range(scheme: Scheme) -> tuple[float, float]:
 def fits(codes: Any, scheme: Scheme) -> Any:
     """Where `codes` are whole numbers that the scheme's bits hold."""
     low, high = _whole_range(scheme)
-    if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu":
+    if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu":  # Spares a float copy.
         return (codes >= low) & (codes <= high)
     codes = codes.astype(np.float32)
     return (codes >= low) & (codes <= high) & (codes == codes.round())

@@ -1,1 +1,1 @@
-"""Files: safetensors checkpoints and GGUF."""
+"""Files: safetensors checkpoints, Orbax folders and GGUF."""

@@ -141,10 +141,10 @@ def _matched(tree: Any, like: Any, *, flat: bool) -> dict[Path, Any]:
         "jq.nnx.qat, or an NNX module's jq.add_adapters, with the same arguments."
     ]
     for title, paths in problems.items():
-        lines += [f"{title}:", *(f"  {path or '(the root)'}" for path in paths[:_LISTED])] * bool(
-            paths
-        )
-        lines += [f"  and {len(paths) - _LISTED} more"] * (len(paths) > _LISTED)
+        if paths:
+            lines += [f"{title}:", *(f"  {path or '(the root)'}" for path in paths[:_LISTED])]
+        if len(paths) > _LISTED:
+            lines.append(f"  and {len(paths) - _LISTED} more")
     raise ValueError("\n".join(lines))
 
 
@@ -156,9 +156,9 @@ def _difference(stored: Any, template: Any) -> str | None:
             return str(list(x.shape)), str(dtype)
         if isinstance(x, int | float):
             return "[]", None
-        return "a function" if isinstance(x, _Function) or callable(
-            x
-        ) else f"a {type(x).__name__}", None
+        if isinstance(x, _Function) or callable(x):
+            return "a function", None
+        return f"a {type(x).__name__}", None
 
     (shape, dtype), (other_shape, other_dtype) = kind(thawed(stored)), kind(thawed(template))
     if shape == other_shape and (dtype == other_dtype or None in (dtype, other_dtype)):

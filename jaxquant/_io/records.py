@@ -1,4 +1,4 @@
-"""How an array or a QArray is written down, and read back. docs/format.md is the definition."""
+"""How an array or a QArray is written down and read back, as docs/file-format.md defines."""
 
 import json
 from typing import Any
@@ -152,10 +152,11 @@ class Stored:
             return self._key(parts["array"]) if "prng" in self._record else parts["array"]
         values, scale = parts.pop("values"), parts.pop("scale")
         zero_point = parts.pop("zero_point", None)
-        for codes in (zero_point, None if meta.packing else values):
-            narrow = codes is not None and format_of(meta.scheme).bits < 8
-            if narrow and not checks.fits(codes, meta.scheme).all():
-                raise container.damaged(f"{self.names[0]!r} has codes beyond {meta.scheme.dtype}")
+        if format_of(meta.scheme).bits < 8:
+            for codes in (zero_point, None if meta.packing else values):
+                if codes is not None and not checks.fits(codes, meta.scheme).all():
+                    problem = f"{self.names[0]!r} has codes beyond {meta.scheme.dtype}"
+                    raise container.damaged(problem)
         tap = taps.blank(self.shape, self.dtype) if meta.requires_grad else None
         return QArray(values, scale, zero_point, meta, tap, _extras=parts)
 

@@ -59,11 +59,8 @@ def _trailing_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
     """If `scheme` is plain int8 over some trailing axes, their number."""
     shared = reduced_axes(scheme, shape)
     plain = dataclasses.replace(scheme, reduce_axis=-1) == PER_ROW
-    return (
-        len(shared)
-        if plain and shared == tuple(range(len(shape) - len(shared), len(shape)))
-        else None
-    )
+    trailing = tuple(range(len(shape) - len(shared), len(shape)))
+    return len(shared) if plain and shared == trailing else None
 
 
 def dot_places(numbers: Any, side: int) -> dict[int, int]:
