@@ -21,7 +21,13 @@ struct Avx512Vnni {
   static JQ_INLINE Ints Plane(Ints quads, int) { return quads; }
   static JQ_INLINE uint32_t Pack(const int8_t* quad, int) { return Load<uint32_t>(quad); }
   static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
+#ifdef __AVX512VNNI__
+    // With the intrinsic, GCC copies every sum on every step.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#else  // Emulated, in a test.
     return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
+#endif
   }
 
   static JQ_INLINE uint32_t StartSmall(int low, int high) { return low + high; }

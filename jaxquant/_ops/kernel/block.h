@@ -34,7 +34,8 @@ struct Operands {
         groups_(p.groups),
         span_(A::kGrouped ? Span(p) / kCodes : 1),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
-        transposed_(p.transposed) {}
+        transposed_(p.transposed),
+        by_pages_(p.by_pages) {}
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
 
@@ -67,7 +68,7 @@ struct Operands {
   int64_t bytes_;        // Along k
   int64_t n_, w_stride_, groups_, span_;
   int quad_shift_;  // From a quad to its group
-  bool transposed_;
+  bool transposed_, by_pages_;
 };
 
 }  // namespace

@@ -84,6 +84,9 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   p.x = x.untyped_data(), p.x_type = TypeOf(x), p.out = out->untyped_data();
   p.integer = quantize || p.x_type == Type::kInt8;
   p.transposed = transposed, p.is_unsigned = is_unsigned;
+#if defined(__x86_64__)
+  p.by_pages = __builtin_cpu_is("intel");
+#endif
   p.levels = nibbles ? levels.begin() : nullptr;
   p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
   const bool given = p.x_type == Type::kInt8,

@@ -31,6 +31,10 @@ struct Problem {
   int64_t groups;
   const float* column_scales;  // In place of `scales`; may be null
 
+  // Whether to fetch several pages of the weight side by side. An Intel core needs that to reach
+  // its memory bandwidth, since its own prefetcher runs only a little ahead within each page.
+  bool by_pages;
+
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;
   int64_t row_words;

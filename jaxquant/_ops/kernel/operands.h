@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "prefetch.h"
 
 namespace jaxquant {
 namespace {
@@ -158,14 +159,6 @@ JQ_INLINE T LoadUpTo(const void* from, int64_t valid) {
   return whole ? Load<T>(from) : LoadPart<T>(from, valid);
 }
 
-JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-// Into the second cache, which keeps far more requests in flight than the first. Any address will
-// do.
-JQ_INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 // The scales and zero points of grouped codes.
 template <class Isa>
 class Parameters {
@@ -198,24 +191,6 @@ class Parameters {
   const char* scales_;
   const int8_t* zeros_;
   Type type_;
-};
-
-// Walks over rows of `width` bytes a few cache lines at a time, fetching each ahead of its use.
-struct Prefetcher {
-  uintptr_t at, row_end;
-  int64_t width, stride;
-
-  Prefetcher(const uint8_t* base, int64_t offset, int64_t width, int64_t stride)
-      : at(Address(base) + offset), row_end(at + width), width(width), stride(stride) {}
-
-  template <int kLines>
-  JQ_INLINE void Next() {
-    JQ_UNROLL for (int i = 0; i < kLines; ++i, at += 64) Prefetch(at);
-    if (__builtin_expect(at >= row_end, 0)) {
-      row_end += stride;
-      at = row_end - width;
-    }
-  }
 };
 
 }  // namespace

@@ -10,8 +10,8 @@ template <class Isa, class A>
 struct Panels : Unpacker<Isa, A> {
   using Base = Unpacker<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
-      Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::Splat, Base::Write,
-      Base::Unscramble, Base::Unpack, Base::Beside;
+      Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::by_pages_, Base::Splat,
+      Base::Write, Base::Unscramble, Base::Unpack, Base::Beside;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
@@ -20,6 +20,11 @@ struct Panels : Unpacker<Isa, A> {
   static constexpr int kPackingRows = kStreamRows;  // A block that comes here has more.
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = 256;
+  // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
+  static constexpr int kTurn = Min(kPlanes, 4), kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
+  // The first two passes over a panel each fetch half of a later one, or a lone pass all it can.
+  static constexpr int kPace = kTurnBytes / 2;
+  using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
@@ -43,15 +48,16 @@ struct Panels : Unpacker<Isa, A> {
     std::memset(totals, 0, rows_ * all_vecs * kBytes);
 
     // Panels go in the order of memory.
-    Prefetcher next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
-                    w_stride_);
+    const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
+    Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
+               w_stride_, by_pages_, pace);
     for (int64_t unit = 0; unit < across * down; ++unit) {
       panel.first = (transposed_ ? unit % down : unit / across) * quads;
       panel.col = (transposed_ ? unit / down : unit % across) * width;
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
       if (transposed_ && !few)
-        next = Prefetcher(w_, 4 * (panel.first + quads), 4 * quads, w_stride_);
+        next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, false, pace);
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
@@ -59,29 +65,25 @@ struct Panels : Unpacker<Isa, A> {
       if (!fused) Unpack(panel, whole);
       const int64_t steps =
           (kScaledSums ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
-      int64_t lines = CeilDiv(panel.quads * 4 * panel.vecs * kLanes, 64);
-      for (int64_t row = 0, rows; row < rows_; row += rows) {
+      for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
         rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
-        for (int64_t v = 0; v < panel.vecs; v += kTileVecs) {
-          const Work work{x_.Planes(row) + panel.first * kPlanes,
-                          x_.Sums(row) + panel.first / span_,
-                          x_.stride(),
-                          steps,
-                          span_ * kPlanes,
-                          panel.planes + panel.At(0, v),
-                          panel.scales + panel.SpanAt(0, v),
-                          totals + TotalAt(row, panel.col / kLanes + v)};
-          if constexpr (kFusable) {
-            if (packs) {
-              PackingTile(work, w_ + 4 * panel.first * w_stride_ + panel.col + v * kLanes, next);
-              lines -= steps * kFetches;
-              continue;
-            }
-          }
-          lines > 0 ? Tile<kTileRows, true>(rows, work, next)
-                    : Tile<kTileRows, false>(rows, work, next);
-          lines -= steps * kFetches;
+        const Work work{x_.Planes(row) + panel.first * kPlanes,
+                        x_.Sums(row) + panel.first / span_,
+                        x_.stride(),
+                        steps,
+                        span_ * kPlanes,
+                        panel.vecs / kTileVecs,
+                        panel.At(0, kTileVecs),
+                        TotalAt(0, kTileVecs),
+                        panel.planes,
+                        panel.scales,
+                        totals + TotalAt(row, panel.col / kLanes)};
+        if (!packs) {
+          pass < 2 ? Tiles<kTileRows, true>(rows, work, next)
+                   : Tiles<kTileRows, false>(rows, work, next);
+        } else if constexpr (kFusable) {
+          PackingTiles(work, w_ + 4 * panel.first * w_stride_ + panel.col, next);
         }
         if constexpr (A::kSplit) {
           for (int64_t i = 0; i < rows; ++i)
@@ -131,76 +133,92 @@ struct Panels : Unpacker<Isa, A> {
     return (vec / kTileVecs * rows_ + row) * kTileVecs + vec % kTileVecs;
   }
 
+  // One pass: a few rows of x, times each strip of a panel.
   struct Work {
     const uint32_t *x, *starts;
-    int64_t x_stride, steps, span_steps;
+    int64_t x_stride, steps, span_steps, strips, strip_size, totals_size;
     Vec* strip;
     const Floats* scales;
     Total* totals;
+
+    JQ_INLINE bool NextStrip() {
+      strip += strip_size, totals += totals_size;
+      if (kScaledSums) scales += strip_size / kPlanes;
+      return --strips;
+    }
   };
 
-  // The cache lines that a tile fetches at each step.
-  static constexpr int kFetches = kBytes == 64 && kPlanes == 1 ? 2 : 1;
-
-  // Pack and Tile in one, for the first rows of x and a whole strip of a (k, n) weight.
-  JQ_OUTLINE void PackingTile(const Work& given, const uint8_t* w, Prefetcher& next) const {
-    Prefetcher ahead = next;
-    const Work work = given;
+  // Pack and Tiles in one, for the first rows of x and a whole panel of a (k, n) weight.
+  JQ_OUTLINE void PackingTiles(Work work, const uint8_t* corner, Ahead& next) const {
+    Ahead ahead = next;
     const A arithmetic = arithmetic_;
     const int64_t stride = w_stride_;
-    Vec sums[kPackingRows][4] = {};
-    for (int64_t s = 0; s < work.steps; ++s) {
-      ahead.Next<kFetches>();
-      Ints quads[4];
-      JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) quads[i] = Load<Ints>(w);
-      Isa::InterleaveBytes(quads);
-      JQ_UNROLL for (int j = 0; j < 4; ++j) {
-        Vec plane;
-        arithmetic.Spread(quads[j], &plane);
-        work.strip[4 * s + j] = plane;
+    do {
+      Vec sums[kPackingRows][4] = {};
+      const uint8_t* w = corner;
+      for (int64_t s = 0; s < work.steps; ++s) {
+        ahead.Next();
+        Ints quads[4];
+        JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) quads[i] = Load<Ints>(w);
+        Isa::InterleaveBytes(quads);
+        Vec planes[4];
+        JQ_UNROLL for (int j = 0; j < 4; ++j) {
+          arithmetic.Spread(quads[j], planes + j);
+          work.strip[4 * s + j] = planes[j];
+        }
         JQ_UNROLL for (int m = 0; m < kPackingRows; ++m) {
-          sums[m][j] = A::Mac(sums[m][j], plane, Splat(work.x + m * work.x_stride + s));
+          const Vec x = Splat(work.x + m * work.x_stride + s);
+          JQ_UNROLL for (int j = 0; j < 4; ++j) sums[m][j] = A::Mac(sums[m][j], planes[j], x);
         }
       }
-    }
-    JQ_UNROLL for (int i = 0; i < 4 * kPackingRows; ++i) work.totals[i] += sums[i / 4][i % 4];
+      JQ_UNROLL for (int i = 0; i < 4 * kPackingRows; ++i) work.totals[i] += sums[i / 4][i % 4];
+      corner += kBytes;
+    } while (work.NextStrip());
     next = ahead;
+  }
+
+  template <int M, bool kFetch>
+  static JQ_OUTLINE void Tiles(int64_t rows, const Work& given, Ahead& next) {
+    if constexpr (M > 1) {
+      if (rows < M) return Tiles<M - 1, kFetch>(rows, given, next);
+    }
+    Work work = given;
+    Ahead ahead = next;
+    const int64_t run = kScaledSums ? work.span_steps : work.steps;
+    do {
+      for (int64_t s = 0, span = 0; s < work.steps; s += run, ++span) {
+        Tile<M, kFetch>(work, s, s + run, span, ahead);
+      }
+    } while (work.NextStrip());
+    if (kFetch) next = ahead;
   }
 
   // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.
   template <int M, bool kFetch>
-  static JQ_OUTLINE void Tile(int64_t rows, const Work& given, Prefetcher& next) {
-    if constexpr (M > 1) {
-      if (rows < M) return Tile<M - 1, kFetch>(rows, given, next);
+  static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span, Ahead& ahead) {
+    Vec sums[M][kTileVecs];
+    JQ_UNROLL for (int m = 0; m < M; ++m) {
+      const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) sums[m][j] = start;
     }
-    const Work work = given;
-    Prefetcher ahead = next;
-    const int64_t run = kScaledSums ? work.span_steps : work.steps;
-    for (int64_t s = 0, span = 0; s < work.steps; ++span) {
-      Vec sums[M][kTileVecs];
-      JQ_UNROLL for (int m = 0; m < M; ++m) {
-        const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
-        JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) sums[m][j] = start;
-      }
-      const int64_t end = s + run;
-      do {
-        if (kFetch) ahead.Next<kFetches>();
+    do {
+      if (kFetch) ahead.Next();
+      JQ_UNROLL for (int i = 0; i < kTurn; ++i, ++s) {
         JQ_UNROLL for (int m = 0; m < M; ++m) {
           const Vec x = Splat(work.x + m * work.x_stride + s);
           JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
             sums[m][j] = A::Mac(sums[m][j], work.strip[s * kTileVecs + j], x);
           }
         }
-      } while (++s < end);
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
-        JQ_UNROLL for (int m = 0; m < M; ++m) {
-          Total sum = A::Finish(sums[m][j]);
-          if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
-          work.totals[m * kTileVecs + j] += sum;
-        }
+      }
+    } while (s < end);
+    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+      JQ_UNROLL for (int m = 0; m < M; ++m) {
+        Total sum = A::Finish(sums[m][j]);
+        if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
+        work.totals[m * kTileVecs + j] += sum;
       }
     }
-    if (kFetch) next = ahead;
   }
 };
 

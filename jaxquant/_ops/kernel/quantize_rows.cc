@@ -26,9 +26,15 @@ float QuantizeRow(const float* __restrict x, int64_t length, int8_t* __restrict 
   std::memcpy(&span, &largest_finite, 4);
   const float steps = span >= 127 * FLT_MIN ? 127 : __builtin_floorf(span / FLT_MIN);
   const float scale = span < FLT_MIN ? 1 : span / steps;
+  // Adding 1.5 * 2^23 rounds to even and leaves the code in the low byte. The bits are clamped
+  // rather than the floats, which GCC vectorizes badly.
+  constexpr int32_t kZero = 0x4b400000;
   for (int64_t i = 0; i < length; ++i) {
-    const float code = __builtin_rintf(x[i] / scale);
-    codes[i] = static_cast<int32_t>(code > 127 ? 127 : code < -127 ? -127 : code);
+    const float shifted = x[i] / scale + 0x1.8p23f;
+    int32_t bits;
+    std::memcpy(&bits, &shifted, 4);
+    bits = bits < kZero - 127 ? kZero - 127 : bits;
+    codes[i] = bits > kZero + 127 ? kZero + 127 : bits;
   }
   return scale;
 }

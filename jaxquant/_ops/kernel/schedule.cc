@@ -57,8 +57,8 @@ void Share(const Pool& pool, int64_t threads, int64_t tasks, const Task& task) {
 
 template <class EachRow>
 void ShareRows(const Pool& pool, int64_t rows, int64_t length, const EachRow& each) {
-  const int64_t run = CeilDiv(kValuesPerThread, length);
-  Share(pool, rows / run, CeilDiv(rows, run), [&](int64_t task) {
+  const int64_t run = CeilDiv(kValuesPerThread / 4, length);
+  Share(pool, rows * length / kValuesPerThread, CeilDiv(rows, run), [&](int64_t task) {
     for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) each(row);
   });
 }

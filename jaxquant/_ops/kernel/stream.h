@@ -11,8 +11,8 @@ struct Streams : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::rows_,
       Base::col_, Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_,
-      Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::Splat,
-      Base::Write, Base::Unscramble;
+      Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::by_pages_,
+      Base::Splat, Base::Write, Base::Unscramble;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
   using Quarters = typename Isa::Quarters;
@@ -53,11 +53,11 @@ struct Streams : Operands<Isa, A> {
   // A few rows times an (n, k) weight: dot products along the weight's rows.
   template <int M, bool kPasses = false>
   void StreamDots() const {
-    constexpr int kAtOnce = M <= 2 || kPasses ? 4 : 2;
-    // Each vector of kAtOnce rows fetches its share of what comes next, in this many requests.
-    constexpr int kRequests = kPasses ? 2 : CeilDiv(kAtOnce * kBytes, 64);
-    const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1,
-                  pace = CeilDiv(kAtOnce * kBytes, passes * kRequests);
+    constexpr int kAtOnce = kPasses ? 6 : M <= 2 ? 4 : 2;
+    // Each vector of kAtOnce rows fetches its share of what comes next. Passes have enough to
+    // multiply that fetching by pages gains nothing.
+    constexpr int kLines = CeilDiv(kAtOnce * kBytes, kPasses ? 128 : 64);
+    const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1, pace = kAtOnce * kBytes / passes;
     const Streams d = *this;  // A local copy stays in registers across the stores.
     const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
     float* scales = reinterpret_cast<float*>(scratch_);
@@ -68,7 +68,10 @@ struct Streams : Operands<Isa, A> {
       groups[i] = i >> quad_shift_;
       last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
     }
-    for (int64_t col = 0; col < d.cols_; col += kAtOnce) {
+    const int64_t size = cols_ * w_stride_;  // The block's rows are contiguous.
+    Prefetcher<kLines> ahead(w_, Max(kAtOnce * w_stride_, kAhead), size, size,
+                             by_pages_ && !kPasses, pace);
+    for (int64_t col = 0, owed = 0; col < d.cols_; col += kAtOnce) {
       const int64_t count = Min(kAtOnce, d.cols_ - col);
       if constexpr (A::kGrouped) {
         const int64_t first = (d.col_ + col) * d.groups_, left = d.n_ * d.groups_ - first;
@@ -79,15 +82,17 @@ struct Streams : Operands<Isa, A> {
           Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
         }
       }
-      uintptr_t ahead = Address(d.w_) + col * d.w_stride_ + Max(kAtOnce * d.w_stride_, kAhead);
+      // The rest of the share: for a last, partial vector, and for rounding the pace.
+      owed += kAtOnce * d.w_stride_ - whole * passes * pace;
+      for (; owed > 0; owed -= pace) ahead.template Next<!kPasses>();
       for (int64_t pass = 0; pass < passes; ++pass) {
         const int64_t row = kPasses ? Min(pass * M, d.rows_ - M) : 0;
         Total totals[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
+          if (valid == kBytes) ahead.template Next<!kPasses>();
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
             const int64_t own = Min(r, count - 1);
             const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
-            if (r % (kAtOnce / kRequests) == 0) Prefetch(ahead), ahead += pace;
             Vec planes[kPlanes];
             if constexpr (InOrder<A>(M)) {
               d.arithmetic_.Widen(
@@ -138,7 +143,8 @@ struct Streams : Operands<Isa, A> {
     Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
     std::memset(totals, 0, (vecs + A::kGrouped * kChunk / kLanes * M) * kBytes);
     const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
-    Prefetcher ahead(w_, (4 * first_ + lead) * w_stride_, cols_, w_stride_);
+    Prefetcher<kBytes / 16> ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_,
+                                  by_pages_);
     for (int64_t first = d.first_; first < d.end_; first += d.span_) {
       const int64_t end = Min(first + d.span_, d.end_);
       for (int64_t start = 0; start < d.cols_; start += chunk) {
@@ -154,7 +160,7 @@ struct Streams : Operands<Isa, A> {
           JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
               d.w_ + Min(4 * q + i, d.bytes_ - 1) * d.w_stride_;
           auto accumulate = [&](int64_t col, int64_t valid) __attribute__((always_inline)) {
-            ahead.Next<kBytes / 16>();
+            ahead.template Next<true>();
             Ints quads[4];
             if constexpr (!InOrder<A>(M)) {
               JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = LoadUpTo<Ints>(w[i] + col, valid);

@@ -1,0 +1,63 @@
+// Fetches the weight from memory ahead of its use. Any address will do, so none is checked.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace jaxquant {
+namespace {
+
+JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Into the second cache, which keeps far more requests in flight than the first, unless kFirst.
+template <bool kFirst = false>
+JQ_INLINE void Prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kFirst ? 3 : 2);
+}
+
+// Walks over rows of `width` bytes, starting `lead` bytes after `base`. Each call fetches kLines
+// cache lines and moves on by `pace` bytes. A caller must keep that pace with its reading: lines
+// fetched too early are evicted, and then read twice.
+//
+// With `by_pages`, long rows are walked kWays at a time, and contiguous ones as rows of a page.
+template <int kLines>
+class Prefetcher {
+  static constexpr int64_t kPage = 4096, kWays = 8;
+
+ public:
+  Prefetcher(const uint8_t* base, int64_t lead, int64_t width, int64_t stride, bool by_pages,
+             int64_t pace = 64 * kLines)
+      : width_(width), stride_(stride), pace_(pace) {
+    if (by_pages && width >= stride) width_ = stride_ = kPage;
+    by_pages_ = by_pages && width_ >= kPage / 2;
+    at_ = Address(base) + (by_pages_ ? Max(lead, kWays * stride_) : lead);
+    step_ = by_pages_ ? stride_ : pace;
+    end_ = at_ + (by_pages_ ? kWays * stride_ : width_);
+  }
+
+  // Fetching by pages is faster still into the first cache, if the caller can spare that.
+  template <bool kSpare = false>
+  JQ_INLINE void Next() {
+    if (kSpare && by_pages_) {
+      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<true>(at_ + 64 * i);
+    } else {
+      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch(at_ + 64 * i);
+    }
+    at_ += step_;
+    if (__builtin_expect(at_ < end_, 1)) return;
+    if (!by_pages_) {
+      end_ += stride_, at_ = end_ - width_;
+    } else if (column_ + pace_ < width_) {
+      column_ += pace_, end_ += pace_, at_ = end_ - kWays * stride_;
+    } else {
+      at_ -= column_, column_ = 0, end_ = at_ + kWays * stride_;
+    }
+  }
+
+ private:
+  uintptr_t at_, end_;
+  int64_t step_, column_ = 0, width_, stride_, pace_;
+  bool by_pages_;
+};
+
+}  // namespace
+}  // namespace jaxquant
