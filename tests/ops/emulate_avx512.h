@@ -1,4 +1,4 @@
-// Stands SIMDe in for the AVX-512 intrinsics that avx512_vnni.cc uses.
+// Stands SIMDe in for the AVX-512 intrinsics that avx512.h and avx512_vnni.cc use.
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 

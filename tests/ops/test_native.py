@@ -182,12 +182,13 @@ for rows in (1, 2):
 
 
 X86 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 @pytest.mark.once
 @pytest.mark.skipif(not CAN_BUILD, reason="needs g++ on x86-64 Linux")
-@pytest.mark.parametrize("name", ["avx2", "avx512_vnni", "neon"])
+@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_vnni", "neon"])
 def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
     compiler, flags, runner, env = "g++", [*X86, *SANITIZERS], [], None
     if "avx2" not in native.available_kernels():
@@ -200,8 +201,12 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
             ["-march=armv8.2-a+dotprod", *SANITIZERS],
             {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]},
         )
+    elif name == "avx512":
+        if "avx512bw" not in pathlib.Path("/proc/cpuinfo").read_text():
+            pytest.skip("needs AVX-512")
+        flags += AVX512
     elif name == "avx512_vnni" and name in native.available_kernels():
-        flags += [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")]
+        flags += [*AVX512, "-mavx512vnni"]
     elif name == "avx512_vnni":
         if not pathlib.Path("/usr/include/simde").is_dir():
             pytest.skip("needs AVX-512 VNNI, or SIMDe (libsimde-dev) to emulate it")

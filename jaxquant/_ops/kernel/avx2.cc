@@ -1,6 +1,7 @@
 #include <immintrin.h>
 
 #include "driver.h"
+#include "without_vnni.h"
 
 namespace jaxquant {
 namespace {
@@ -15,47 +16,6 @@ struct Avx2 {
   using Raw = __m256i;
   using Table = ByteTable<Avx2>;
   static constexpr int kTileVecs = 2;
-  static constexpr bool kUnsignedCodes = true, kSaturates = true;
-
-  // Codes are widened to 16 bits, the even ones and the odd ones. vpmaddubsw would take bytes,
-  // but it saturates at the extreme codes.
-  static constexpr int kPlanes = 2;
-  static JQ_INLINE Ints Plane(Ints quads, int p) {
-    return p == 0 ? quads & 0x00ff00ff : (Ints)_mm256_srli_epi16((Raw)quads, 8);
-  }
-  static JQ_INLINE uint32_t Pack(const int8_t* quad, int p) {
-    const uint32_t pair = Load<uint32_t>(quad) >> 8 * p & 0x00ff00ff;
-    return pair | (pair & 0x00800080) * 0x1fe;  // Extends both signs.
-  }
-  static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
-    // As intrinsics, GCC hoists the products above the additions and spills the sums.
-    Ints product;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
-    return sum;
-  }
-
-  // Three instructions for Mac's four; see SplitBytes.
-  static JQ_INLINE Ints MacSaturating(Ints sum, Ints w, Ints x) {
-    static constexpr Ints kOnes = 0x00010001 + Ints{};
-    Ints product;
-    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+x"(sum), "=&x"(product)
-        : "x"(w), "x"(x), "m"(kOnes));
-    return sum;
-  }
-
-  // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
-  static JQ_INLINE uint32_t StartSmall(int low, int high) {
-    return (low & 0xffff) | static_cast<uint32_t>(high) << 16;
-  }
-  static JQ_INLINE Ints MacSmall(Ints sum, Ints w, Ints x) {
-    Ints product;
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
-    return sum;
-  }
-  static JQ_INLINE Ints FinishSmall(Ints sum) {
-    return (Ints)_mm256_madd_epi16((Raw)sum, _mm256_set1_epi16(1));
-  }
 
   static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm256_cvtepu16_epi32(v); }
   static JQ_INLINE Ints WidenSigned(Quarters v) {
@@ -112,6 +72,6 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernel kAvx2{Prepare<Avx2>, Multiply<Avx2>};
+const Kernel kAvx2{Prepare<WithoutVnni<Avx2>>, Multiply<WithoutVnni<Avx2>>};
 
 }  // namespace jaxquant

@@ -21,11 +21,13 @@ const Kernel* FindKernel(std::string_view name) {
 #if defined(__x86_64__)
   // Every CPU with AVX2 also has F16C, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool vnni = avx2 && __builtin_cpu_supports("avx512f") &&
-                    __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
-  if (name == "avx2" && avx2) return &kAvx2;
+  // The names are API, so AVX2's arithmetic keeps its name on wider vectors.
+  if (name == "avx2" && avx2) return avx512 && !vnni ? &kAvx512 : &kAvx2;
 #elif defined(__linux__)
   if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
 #elif defined(__APPLE__)

@@ -67,7 +67,7 @@ struct Kernel {
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
 };
-extern const Kernel kAvx2, kAvx512Vnni, kNeon;
+extern const Kernel kAvx2, kAvx512, kAvx512Vnni, kNeon;
 
 // Writes symmetric min-max codes and returns their scale. On x86 it needs AVX2.
 float QuantizeRow(const float* x, int64_t length, int8_t* codes);

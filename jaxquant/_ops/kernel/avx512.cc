@@ -1,0 +1,10 @@
+#include "avx512.h"
+
+#include "driver.h"
+#include "without_vnni.h"
+
+namespace jaxquant {
+
+const Kernel kAvx512{Prepare<WithoutVnni<Avx512>>, Multiply<WithoutVnni<Avx512>>};
+
+}  // namespace jaxquant

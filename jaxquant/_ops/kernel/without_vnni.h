@@ -1,0 +1,58 @@
+// The integer products of an x86 CPU that has no VNNI, for vectors of either width.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace jaxquant {
+namespace {
+
+template <class Vectors>
+struct WithoutVnni : Vectors {
+  using Ints = typename Vectors::Ints;
+  static constexpr bool kUnsignedCodes = true, kSaturates = true;
+  static constexpr Ints kOnes = 0x00010001 + Ints{};
+
+  // Codes are widened to 16 bits, the even ones and the odd ones. vpmaddubsw would take bytes,
+  // but it saturates at the extreme codes.
+  static constexpr int kPlanes = 2;
+  static JQ_INLINE Ints Plane(Ints quads, int p) {
+    typedef uint16_t Pairs __attribute__((vector_size(sizeof(Ints))));
+    return p == 0 ? quads & 0x00ff00ff : (Ints)((Pairs)quads >> 8);
+  }
+  static JQ_INLINE uint32_t Pack(const int8_t* quad, int p) {
+    const uint32_t pair = Load<uint32_t>(quad) >> 8 * p & 0x00ff00ff;
+    return pair | (pair & 0x00800080) * 0x1fe;  // Extends both signs.
+  }
+  static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
+    // As intrinsics, GCC hoists the products above the additions and spills the sums.
+    Ints product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    return sum;
+  }
+
+  // Three instructions for Mac's four; see SplitBytes.
+  static JQ_INLINE Ints MacSaturating(Ints sum, Ints w, Ints x) {
+    Ints product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(product)
+        : "v"(w), "v"(x), "m"(kOnes));
+    return sum;
+  }
+
+  // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
+  static JQ_INLINE uint32_t StartSmall(int low, int high) {
+    return (low & 0xffff) | static_cast<uint32_t>(high) << 16;
+  }
+  static JQ_INLINE Ints MacSmall(Ints sum, Ints w, Ints x) {
+    Ints product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    return sum;
+  }
+  static JQ_INLINE Ints FinishSmall(Ints sum) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(sum) : "m"(kOnes));
+    return sum;
+  }
+};
+
+}  // namespace
+}  // namespace jaxquant
