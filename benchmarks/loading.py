@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import sys
 import tempfile
 import time
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import gpt2_model as gpt2
 import jaxquant as jq
-from gpt2_adapters import in_own_process
 from measuring import machine
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+import gpt2_model as gpt2
+from gpt2_adapters import in_own_process
 
 
 def resident(field: str) -> int:
