@@ -11,6 +11,8 @@ import pytest
 import jaxquant as jq
 from jaxquant._ops import native
 
+# Workers and subprocesses share a GPU, of which the first would take three quarters.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 chex.set_n_cpu_devices(2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -57,11 +59,15 @@ def pytest_configure(config):
 
 
 KERNELS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx512_vnni", "avx2"]
+ACCELERATORS = [] if jax.default_backend() == "cpu" else [jax.default_backend()]
 
 
-@pytest.fixture(params=[*KERNELS, "portable"], scope="module")
+@pytest.fixture(params=[*KERNELS, "portable", *ACCELERATORS], scope="module")
 def kernel(request):
-    """Runs a test on each CPU kernel."""
+    """Runs a test on each CPU kernel, and on the accelerator if there is one."""
+    if request.param in ACCELERATORS:
+        yield request.param
+        return
     if request.param not in native.available_kernels():
         pytest.skip(f"this machine cannot run {request.param}")
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):

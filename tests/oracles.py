@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxquant as jq
 
+NATIVE = ("avx512_vnni", "avx2", "neon")
 PER_COLUMN = jq.Scheme(reduce_axis=0)
 PER_ROW = jq.Scheme(reduce_axis=-1)
 FORMATS = [("int8", True), ("int8", False), ("uint8", False)]

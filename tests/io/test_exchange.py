@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import assert_close, run_onnx, uneven
+from oracles import NATIVE, assert_close, run_onnx, uneven
 
 import jaxquant as jq
 
@@ -38,7 +38,7 @@ def test_gguf_blocks_are_exact_and_run_natively(tmp_path, kernel, kind):
     layer = jax.jit(jq.lift(lambda w, x: x @ w.T, strict=True))
     for name, rows in [("w", 1), ("w", 9), ("one block", 2)]:
         x = uneven(rows, loaded[name].shape[1])
-        assert ("jaxquant_dot" in layer.lower(loaded[name], x).as_text()) == (kernel != "portable")
+        assert ("jaxquant_dot" in layer.lower(loaded[name], x).as_text()) == (kernel in NATIVE)
         assert_close(layer(loaded[name], x), np.float64(x) @ expected[name].T)
 
 

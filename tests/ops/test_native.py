@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
-from oracles import PER_ROW, assert_close, decoded, largest_temporary, uneven
+from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, uneven
 
 import jaxquant as jq
 from jaxquant._array.formats import FORMATS
@@ -67,8 +67,8 @@ def test_activations_get_the_very_codes_of_quantize(kernel, dtype, length):
 
 def test_the_chosen_kernel_is_the_one_compiled(kernel):
     text = jax.jit(jq.matmul).lower(np.ones((2, 8)), jq.quantize(np.ones((8, 4)))).as_text()
-    assert jq.cpu_kernel() == kernel
-    assert (f'kernel = "{kernel}"' in text) == ("jaxquant_dot" in text) == (kernel != "portable")
+    assert kernel in (jq.cpu_kernel(), jax.default_backend())
+    assert (f'kernel = "{kernel}"' in text) == ("jaxquant_dot" in text) == (kernel in NATIVE)
 
 
 @pytest.mark.skipif(not CAN_BUILD, reason="the native kernel cannot be built here")
@@ -108,7 +108,7 @@ def test_grouped_and_four_bit_weights_run_natively(kernel, name, transposed):
     )
     q = jq.quantize_params(layer, w, xs[0], recipe=rule)
     fn = jax.jit(jq.lift(lambda w, xs: [layer(w, x) for x in xs]))
-    assert fn.lower(q, xs).as_text().count("@jaxquant_dot") == 2 * (kernel != "portable")
+    assert fn.lower(q, xs).as_text().count("@jaxquant_dot") == 2 * (kernel in NATIVE)
     inputs = [decoded(jq.quantize(x, PER_ROW) if int8_inputs else x) for x in xs]
     assert_close(fn(q, xs), [layer(decoded(q), x) for x in inputs])
 
@@ -119,7 +119,7 @@ def test_bfloat16_inputs_go_straight_to_the_kernel(kernel, recipe):
     q = jq.quantize_params(layer, uneven(96, 40, dtype="bfloat16"), x, recipe=recipe)
     fn = jax.jit(jq.lift(layer))
     calls = [line for line in fn.lower(q, x).as_text().splitlines() if "@jaxquant_dot" in line]
-    assert ["(tensor<1x6x96xbf16>" in call for call in calls] == [True] * (kernel != "portable")
+    assert ["(tensor<1x6x96xbf16>" in call for call in calls] == [True] * (kernel in NATIVE)
     assert fn(q, x).dtype == x.dtype
     assert_close(fn(q, x), decoded(x) @ decoded(q), 0.02)
 
@@ -140,7 +140,7 @@ def test_a_layer_is_read_from_its_stack_in_place(kernel, fn, recipe):
     x = uneven(2, 512)
     q = jq.quantize_params(fn, uneven(3, 512, 512), x, recipe=recipe)
     assert_close(jax.jit(jq.lift(fn, strict=True))(q, x), fn(q.dequantize(), x), 0.05)
-    if kernel != "portable":
+    if kernel in NATIVE:
         assert largest_temporary(jq.lift(fn), q, x) < q.scale.nbytes / 3 + 4 * x.nbytes
 
 
