@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxquant._array import blocks, scales
 from jaxquant._array.calibration import Calibrator, Grid, Range
+from jaxquant._array.division import divide
 from jaxquant._array.meshes import keeps_sharding, split_like
 from jaxquant._array.scheme import Scheme, clips, code_range, format_of, reduced_axes, scale_shape
 
@@ -17,15 +18,6 @@ _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32
 
 def working_dtype(dtype: Any) -> Any:
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
-
-
-def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
-    """True division, with the same bits eagerly and under `jit` and `vmap`.
-
-    XLA turns division by a constant or a broadcast into a product, which moves codes at ties. It
-    leaves alone a divisor that depends on the dividend, and NaN / NaN is NaN anyway.
-    """
-    return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
 def range_parameters(

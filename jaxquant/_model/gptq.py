@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._array import codes
+from jaxquant._array.division import divide
 from jaxquant._array.scheme import Scheme, code_range, format_of
 
 _BLOCK = 64
@@ -73,7 +73,7 @@ def solve(
             index, weights, wanted, step, zero, shares = row
             zero = 0 if zero is None else zero
             wanted += jnp.dot(shares, own, precision=_HIGHEST)
-            level = format.round(codes.divide(wanted, step), None) + zero
+            level = format.round(divide(wanted, step), None) + zero
             level = jnp.clip(level, *code_range(scheme))
             # An infinite weight saturates, and no other row can make up for that.
             error = jnp.where(jnp.isfinite(weights), weights - (level - zero) * step, 0)

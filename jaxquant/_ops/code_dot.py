@@ -9,12 +9,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxquant._array.eager import eager
 from jaxquant._ops import native, portable
 from jaxquant._ops.portable import Layout
 from jaxquant._ops.quantize_rows import quantize_rows
 
 code_dot_p = Primitive("quantized_dot")
-code_dot_p.def_impl(native.eager(code_dot_p))
+code_dot_p.def_impl(eager(code_dot_p))
 
 
 def code_dot(

@@ -5,13 +5,12 @@ import functools
 import os
 import pathlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxquant._array.scales import POWER_OF_TWO, widened
@@ -101,17 +100,6 @@ def kernel_for(ctx: mlir.LoweringRuleContext) -> str | None:
     if any(x.size == 0 or x.dtype == jnp.float64 for x in operands):
         return None
     return None if (kernel := cpu_kernel()) == PORTABLE else kernel
-
-
-def eager(primitive: Primitive) -> Callable[..., Any]:
-    """Runs a primitive outside `jit` by compiling its lowering."""
-    compiled = jax.jit(lambda params, *xs: primitive.bind(*xs, **dict(params)), static_argnums=0)
-
-    def run(*operands: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(tuple(params.items()), *operands)
-
-    return run
 
 
 def quantize_rows(x: jax.Array, results: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxquant._array import codes
+from jaxquant._array.eager import eager
 from jaxquant._array.scheme import Scheme
 from jaxquant._ops import native
 
@@ -19,7 +20,7 @@ PER_ROW = Scheme("int8", reduce_axis=-1)
 
 quantize_rows_p = Primitive("quantize_rows")
 quantize_rows_p.multiple_results = True
-quantize_rows_p.def_impl(native.eager(quantize_rows_p))
+quantize_rows_p.def_impl(eager(quantize_rows_p))
 
 
 def quantize_rows(x: jax.Array, axes: int = 1) -> Any:
