@@ -16,6 +16,7 @@ from oracles import (
 )
 
 import jaxquant as jq
+from jaxquant._array import division
 
 AFFINE = jq.Scheme(symmetric=False)
 FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16]
@@ -61,6 +62,15 @@ def test_near_ties_need_true_division(quantize):
     x = (np.arange(-127, 127, dtype=np.float32) + 0.5) * scale
     assert (np.round(x / scale) != np.round(x * (1 / scale))).any()
     np.testing.assert_array_equal(quantize(x, scale=scale).values, np.round(x / scale))
+
+
+def test_the_division_for_cuda_is_correctly_rounded():
+    x, divisor = np.random.default_rng(0).standard_normal((2, 1 << 20), np.float32)
+    x[:4], divisor[:4] = [np.inf, np.nan, 0, 3e38], [2, 1, 1, 3e38]
+    np.testing.assert_array_equal(jax.jit(division._through_float64)(x, divisor), x / divisor)
+    for platform in ("cpu", "cuda", "tpu"):
+        export = jax.export.export(jax.jit(division.divide), platforms=[platform])(x, divisor)
+        assert ("f64" in export.mlir_module()) == (platform == "cuda")
 
 
 def test_ties_go_to_even_before_an_odd_zero_point(quantize):
