@@ -116,6 +116,6 @@ int main() {
   }
   // Each crosses the edge of a block, a panel or a thread's share.
   check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
-      check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600);
+      check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
   std::printf("%d wrong sums in %d products\n", wrong, products);
 }

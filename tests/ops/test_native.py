@@ -24,7 +24,7 @@ CAN_BUILD = platform.machine() == "x86_64" and sys.platform == "linux" and shuti
 SHAPES = [
     *[(1, 1, 1, 1), (1, 1, 5, 3), (1, 2, 33, 65), (3, 3, 127, 31), (1, 4, 1001, 777)],
     *[(1, 1, 391, 4099), (1, 2, 16391, 9), (1, 5, 3, 17), (2, 7, 259, 257), (1, 13, 1031, 530)],
-    (1, 389, 67, 71),
+    *[(1, 389, 67, 71), (1, 17, 263, 4001)],
 ]
 
 
@@ -145,8 +145,10 @@ def test_a_layer_is_read_from_its_stack_in_place(kernel, fn, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", "w4a8", "nf4"])
-def test_calls_from_several_threads(kernel, recipe):
-    layer, x = lambda w, x: x @ w, uneven(3, 1001)
+@pytest.mark.parametrize("rows", [3, 53])
+def test_calls_from_several_threads(kernel, recipe, rows):
+    """The bits must not depend on which thread takes which piece."""
+    layer, x = lambda w, x: x @ w, uneven(rows, 1001)
     q, fn = jq.quantize_params(layer, uneven(1001, 777), x, recipe=recipe), jax.jit(jq.lift(layer))
     expected = np.asarray(fn(q, x))
     assert_close(expected, decoded(x) @ decoded(q), 0.02)
@@ -218,4 +220,13 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
     command += [f"-DKERNEL={symbol}", *sources, HERE / "check_kernel.cc", "-o", tmp_path / "check"]
     subprocess.run(command, check=True)
     done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
-    assert (done.stdout, done.stderr) == ("0 wrong sums in 1208 products\n", "")
+    assert (done.stdout, done.stderr) == ("0 wrong sums in 1216 products\n", "")
+
+
+@pytest.mark.skipif(not CAN_BUILD, reason="needs g++ on x86-64 Linux")
+def test_threads_take_each_task_once_and_in_the_order_of_its_stage(tmp_path):
+    folder = HERE.parents[1] / "jaxquant/_ops/kernel"
+    command = ["g++", "-std=c++17", "-pthread", f"-I{folder}", *SANITIZERS, HERE / "check_team.cc"]
+    subprocess.run([*command, "-o", tmp_path / "check"], check=True)
+    done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("0 faults in 1000 jobs\n", "")

@@ -17,6 +17,12 @@ struct Avx2 {
   using Table = ByteTable<Avx2>;
   static constexpr int kTileVecs = 2;
 
+  // For tiles, where GCC would otherwise spill sums. Streams are faster without it.
+  static JQ_INLINE Floats Fma(Floats sum, Floats w, Floats x) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+  }
+
   static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm256_cvtepu16_epi32(v); }
   static JQ_INLINE Ints WidenSigned(Quarters v) {
     return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(v));

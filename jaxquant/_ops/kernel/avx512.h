@@ -18,6 +18,15 @@ struct Avx512 {
   using Raw = __m512i;
   static constexpr int kTileVecs = 4;
 
+  static JQ_INLINE Floats Fma(Floats sum, Floats w, Floats x) {
+#ifdef __AVX512F__
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#else  // Emulated, in a test.
+    return sum + w * x;
+#endif
+  }
+
   static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm512_cvtepu16_epi32(v); }
   static JQ_INLINE Ints WidenSigned(Quarters v) { return (Ints)_mm512_cvtepi8_epi32(v); }
   static JQ_INLINE Floats FromFloat16(Halves v) { return (Floats)_mm512_cvtph_ps(v); }

@@ -28,6 +28,7 @@ struct Neon {
   static JQ_INLINE Ints MacSmall(Ints sum, Ints w, Ints x) { return Mac(sum, w, x); }
   static JQ_INLINE Ints FinishSmall(Ints sum) { return sum; }
 
+  static JQ_INLINE Floats Fma(Floats sum, Floats w, Floats x) { return sum + w * x; }
   static JQ_INLINE Ints Widen(Halves v) { return (Ints)vmovl_u16(vcreate_u16(v)); }
   static JQ_INLINE Ints WidenSigned(Quarters v) {
     return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(v))));

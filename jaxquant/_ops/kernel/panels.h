@@ -19,10 +19,10 @@ struct Panels : Unpacker<Isa, A> {
   static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
   static constexpr int kPackingRows = kStreamRows;  // A block that comes here has more.
   // The most multiply-accumulates in a panel's depth.
-  static constexpr int kSteps = 256;
+  static constexpr int kSteps = A::kInteger ? 128 : 256;
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
   static constexpr int kTurn = Min(kPlanes, 4), kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
-  // The first two passes over a panel each fetch half of a later one, or a lone pass all it can.
+  // Two passes over a panel each fetch half of a later one, or a lone pass all it can.
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
@@ -49,6 +49,8 @@ struct Panels : Unpacker<Isa, A> {
 
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
+    // With many rows, what the first passes fetched would be evicted by the rest.
+    const int64_t fetching = few ? 0 : Max(CeilDiv(rows_, kTileRows) - 2, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
                w_stride_, by_pages_, pace);
     for (int64_t unit = 0; unit < across * down; ++unit) {
@@ -80,8 +82,8 @@ struct Panels : Unpacker<Isa, A> {
                         panel.scales,
                         totals + TotalAt(row, panel.col / kLanes)};
         if (!packs) {
-          pass < 2 ? Tiles<kTileRows, true>(rows, work, next)
-                   : Tiles<kTileRows, false>(rows, work, next);
+          pass >= fetching&& pass < fetching + 2 ? Tiles<kTileRows, true>(rows, work, next)
+                                                 : Tiles<kTileRows, false>(rows, work, next);
         } else if constexpr (kFusable) {
           PackingTiles(work, w_ + 4 * panel.first * w_stride_ + panel.col, next);
         }
@@ -207,7 +209,12 @@ struct Panels : Unpacker<Isa, A> {
         JQ_UNROLL for (int m = 0; m < M; ++m) {
           const Vec x = Splat(work.x + m * work.x_stride + s);
           JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
-            sums[m][j] = A::Mac(sums[m][j], work.strip[s * kTileVecs + j], x);
+            const Vec w = work.strip[s * kTileVecs + j];
+            if constexpr (A::kInteger) {
+              sums[m][j] = A::Mac(sums[m][j], w, x);
+            } else {
+              sums[m][j] = Isa::Fma(sums[m][j], w, x);
+            }
           }
         }
       }

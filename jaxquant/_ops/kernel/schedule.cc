@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
-#include <thread>
 #include <utility>
 
 namespace jaxquant {
@@ -26,41 +25,13 @@ void* Scratch() {
   return memory.get();
 }
 
-// The caller works too, and waits only for tasks that are running, so a busy pool cannot deadlock
-// it. A helper that starts late finds no task, and touches nothing but the counters.
-template <class Task>
-void Share(const Pool& pool, int64_t threads, int64_t tasks, const Task& task) {
-  threads = std::min({threads, pool.threads, tasks});
-  if (threads <= 1) {
-    for (int64_t i = 0; i < tasks; ++i) task(i);
-    return;
-  }
-  // Each thread starts on its own run of tasks, which lie together in memory, and then helps.
-  struct alignas(64) Counter {
-    std::atomic<int64_t> value{0};
-  };
-  const std::shared_ptr<Counter[]> counters(new Counter[threads + 1]);
-  const auto work = [counters, threads, tasks, task = &task](int64_t own) {
-    for (int64_t turn = 0; turn < threads; ++turn) {
-      const int64_t run = (own + turn) % threads, first = run * tasks / threads;
-      const int64_t count = (run + 1) * tasks / threads - first;
-      for (int64_t i; (i = counters[run].value.fetch_add(1, std::memory_order_relaxed)) < count;) {
-        (*task)(first + i);
-        counters[threads].value.fetch_add(1, std::memory_order_release);
-      }
-    }
-  };
-  for (int64_t i = 1; i < threads; ++i) pool.schedule([work, i] { work(i); });
-  work(0);
-  while (counters[threads].value.load(std::memory_order_acquire) < tasks) std::this_thread::yield();
+// A task for each row of x.
+Stage RowTasks(int64_t rows, int64_t length) {
+  return {rows, CeilDiv(kValuesPerThread / 4, length)};
 }
 
-template <class EachRow>
-void ShareRows(const Pool& pool, int64_t rows, int64_t length, const EachRow& each) {
-  const int64_t run = CeilDiv(kValuesPerThread / 4, length);
-  Share(pool, rows * length / kValuesPerThread, CeilDiv(rows, run), [&](int64_t task) {
-    for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) each(row);
-  });
+int64_t RowThreads(int64_t rows, int64_t length, const Pool& pool) {
+  return std::min({rows * length / kValuesPerThread, rows, pool.threads});
 }
 
 Problem Nth(Problem p, int64_t index) {
@@ -106,6 +77,43 @@ void ApplyScales(const Problem& p, const Block& b) {
   }
 }
 
+// How a batch of products is cut into blocks, and a block's columns into pieces: a task each.
+struct Tiling {
+  int64_t threads, rows, row_blocks, depth, parts, cols, col_blocks, piece, pieces, tasks;
+
+  Tiling(const Problem& p, int64_t batch, int64_t most_threads) {
+    const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
+    threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, most_threads);
+    rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 6), row_blocks = CeilDiv(p.m, rows);
+
+    // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
+    // on the shape alone, which keeps float sums the same for any number of threads.
+    const bool by_rows = p.m <= kStreamRows && !p.transposed;
+    const bool cut = by_rows && batch == 1 && work >= 2 * kWeightsPerThread;
+    const int64_t most = CeilDiv(8, CeilDiv(p.n, kMaxStreamCols));
+    depth = RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, most) : 1), 32);
+    parts = CeilDiv(p.k, depth);
+
+    // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
+    const bool by_strips = p.m > kStreamRows && p.m <= kFewRows;
+    const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
+    const int64_t widest = by_rows ? kMaxStreamCols : by_strips ? strip : kMaxPanelCols;
+    const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
+    cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
+    col_blocks = CeilDiv(p.n, cols);
+
+    // A block stays whole if it is small, or needs its width to read fast.
+    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit
+                              : by_rows || p.by_pages        ? cols
+                                                             : kMaxStripCols / 2;
+    const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
+    pieces = std::clamp<int64_t>(std::min(cols / narrowest, worth), 1, 4);
+    piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
+    tasks = others * col_blocks * pieces;
+    threads = std::min(threads, tasks);
+  }
+};
+
 }  // namespace
 
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
@@ -119,48 +127,43 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
   const auto apply_scales = whole_sums ? ApplyScales<int32_t> : ApplyScales<float>;
-  const auto prepare = [&] {
-    std::atomic<int64_t> splits{0};
-    ShareRows(pool, batch * p.m, p.k, [&](int64_t row) {
-      if (const int64_t own = kernel.prepare(Nth(p, row / p.m), row % p.m, Scratch()))
-        splits += own;
-    });
-    return splits.load();
-  };
-  if (prepare() > batch * p.m * p.k / 32) p.crowded = true, prepare();
-
-  const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
-  const int64_t threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, pool.threads);
-  const int64_t rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 6),
-                row_blocks = CeilDiv(p.m, rows);
-  // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
-  // on the shape alone, which keeps float sums the same for any number of threads.
-  const bool by_rows = p.m <= kStreamRows && !p.transposed;
-  const bool cut = by_rows && batch == 1 && work >= 2 * kWeightsPerThread;
-  const int64_t most = CeilDiv(8, CeilDiv(p.n, kMaxStreamCols));
-  const int64_t depth =
-      RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, most) : 1), 32);
-  const int64_t parts = CeilDiv(p.k, depth), size = p.m * p.n;
+  const Tiling t(p, batch, pool.threads);
+  const int64_t parts = t.parts, size = p.m * p.n;
   const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
 
-  // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
-  const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
-  const int64_t widest = by_rows                                ? kMaxStreamCols
-                         : p.m > kStreamRows && p.m <= kFewRows ? strip
-                                                                : kMaxPanelCols;
-  const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
-  const int64_t cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
-  const int64_t col_blocks = CeilDiv(p.n, cols);
-  Share(pool, threads, others * col_blocks, [&](int64_t task) {
+  const auto prepare = [&](int64_t row, int64_t count, bool crowded) {
+    int64_t splits = 0;
+    for (; count--; ++row) {
+      Problem own = Nth(p, row / p.m);
+      own.crowded = crowded;
+      splits += kernel.prepare(own, row % p.m, Scratch());
+    }
+    return splits;
+  };
+  const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
-    const int64_t col = digit(col_blocks) * cols, row = digit(row_blocks) * rows;
-    const int64_t part = digit(parts), k = part * depth;
-    const Problem own = Nth(p, task);
+    const int64_t within = digit(t.pieces) * t.piece, col = digit(t.col_blocks) * t.cols + within;
+    const int64_t cols = std::min({count * t.piece, t.cols - within, p.n - col});
+    if (cols <= 0) return;
+    const int64_t row = digit(t.row_blocks) * t.rows, rows = std::min(t.rows, p.m - row);
+    const int64_t part = digit(parts), k = part * t.depth;
+    Problem own = Nth(p, task);
+    own.crowded = crowded;
     void* out = part ? &partial[(part - 1) * size * 4] : own.out;
-    const Block block{row, std::min(rows, p.m - row), col, std::min(cols, p.n - col),
-                      k,   std::min(depth, p.k - k),  out};
+    const Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
     kernel.multiply(own, block, Scratch());
     if (parts == 1) apply_scales(own, block);
+  };
+  // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
+  const Stage each_row = RowTasks(batch * p.m, p.k);
+  const std::array stages{each_row, each_row, Stage{t.tasks, t.pieces}};
+  const int64_t threads = std::max(t.threads, RowThreads(batch * p.m, p.k, pool));
+  std::atomic<int64_t> splits{0};
+  Share(pool, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
+    const bool crowded = stage > 0 && splits > batch * p.m * p.k / 32;
+    if (stage == 0) splits += prepare(task, count, false);
+    if (stage == 1 && crowded) prepare(task, count, true);
+    if (stage == 2) multiply(task, count, crowded);
   });
   if (parts == 1) return;
   (whole_sums ? AddParts<uint32_t> : AddParts<float>)(p.out, partial.get(), parts - 1, size);
@@ -169,9 +172,12 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
 
 void QuantizeAll(const float* x, int64_t rows, int64_t length, int8_t* codes, float* scales,
                  const Pool& pool) {
-  ShareRows(pool, rows, length, [&](int64_t row) {
-    scales[row] = QuantizeRow(x + row * length, length, codes + row * length);
-  });
+  Share(pool, RowThreads(rows, length, pool), std::array{RowTasks(rows, length)},
+        [&](size_t, int64_t first, int64_t count) {
+          for (int64_t row = first; row < first + count; ++row) {
+            scales[row] = QuantizeRow(x + row * length, length, codes + row * length);
+          }
+        });
 }
 
 }  // namespace jaxquant

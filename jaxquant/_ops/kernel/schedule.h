@@ -1,16 +1,10 @@
-// Cuts work into tasks and shares them over a thread pool.
+// Cuts work into tasks for a thread pool.
 #pragma once
 
-#include <functional>
-
 #include "kernel.h"
+#include "team.h"
 
 namespace jaxquant {
-
-struct Pool {
-  int64_t threads;
-  std::function<void(std::function<void()>)> schedule;
-};
 
 // `batch` products that lie one after another, of which `first` is the first.
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool);
