@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import ctypes
+import functools
 import re
 import time
 from collections.abc import Callable
@@ -33,6 +34,16 @@ def memory_reader() -> Callable[[], Any]:
     memchr = ctypes.CDLL(None).memchr
     memchr.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
     return lambda: list(pool.map(lambda part: memchr(part.ctypes.data, 0, part.size), parts))
+
+
+def scanned_w8(w: jax.Array, layer: Any, x: np.ndarray) -> tuple[Callable[[], Any], int]:
+    """One call that runs a stack of `w8` layers, as a model's does, and the bytes that it reads."""
+    q = jq.quantize_params(layer, w, x, recipe="w8")
+    count = max(WORKING_SET // q.nbytes, 2)
+    stack = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], count, 0), q)
+    step = lambda x, w: (x + 1e-9 * layer(w, x).sum(), None)
+    fn = jax.jit(jq.lift(lambda stack, x: jax.lax.scan(step, x, stack)[0], strict=True))
+    return functools.partial(fn, stack, jnp.asarray(x)), stack.nbytes
 
 
 def contenders(
@@ -70,7 +81,11 @@ def measure(
         for name, run in runs.items():
             if not np.linalg.norm(run() - expected) < 0.15 * np.linalg.norm(expected):
                 raise SystemExit(f"{name} gives a wrong product.")
-        seconds = median_seconds(runs | ({"read": read} if rows == 1 else {}), args.rounds, 0.02)
+        extras = {}
+        if rows == 1:
+            scan, nbytes["w8 under scan"] = scanned_w8(w.T if summed else w, LAYERS[label], x)
+            extras = {"read": read, "w8 under scan": scan}
+        seconds = median_seconds(runs | extras, args.rounds, 0.02)
         table[rows] = {name: seconds[name] for name in runs}
         print(f"{rows:4}" + "".join(f"{1e3 * s:10.3f}" for s in table[rows].values()), flush=True)
         ratios = [f"{name} {seconds[name] / seconds[rival]:.2f}" for name, rival in RIVALS.items()]
