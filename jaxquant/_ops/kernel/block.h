@@ -46,6 +46,12 @@ struct Operands {
     JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (V)bits[j];
   }
 
+  // Four vectors of them. Stores that miss the cache would otherwise wait for each other.
+  JQ_INLINE void PrefetchResults(int64_t row, int64_t col) const {
+    JQ_UNROLL for (int i = 0; i < 4 * kBytes; i += 64)
+        Prefetch(Address(out_) + 4 * (row * n_ + col) + i);
+  }
+
   // Writes up to kLanes results.
   JQ_INLINE void Write(int64_t row, int64_t col, Total sums, int64_t count) const {
     if constexpr (A::kInteger && !A::kGrouped) {

@@ -96,6 +96,7 @@ struct Panels : Unpacker<Isa, A> {
     for (int64_t row = 0; row < rows_; ++row) {
       for (int64_t first = 0; first < all_vecs; first += 4) {
         Total sums[4];
+        this->PrefetchResults(row + 4, first * kLanes);
         JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = totals[TotalAt(row, first + j)];
         if (!A::kGrouped && !transposed_) Unscramble(sums);
         JQ_UNROLL for (int j = 0; j < 4; ++j) {

@@ -97,7 +97,8 @@ struct Tiling {
     // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
     const bool by_strips = p.m > kStreamRows && p.m <= kFewRows;
     const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
-    const int64_t widest = by_rows ? kMaxStreamCols : by_strips ? strip : kMaxPanelCols;
+    const int64_t panel = kMaxPanelCols / (p.integer && p.m > kFewRows ? 2 : 1);
+    const int64_t widest = by_rows ? kMaxStreamCols : by_strips ? strip : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);

@@ -155,11 +155,16 @@ struct Unpacker : Operands<Isa, A> {
                   width = panel.vecs * kLanes;
     const int shift = __builtin_ctzll(span_);
     const uint8_t* corner = w_ + panel.col;
+    const int64_t deep_end = panel.quads > 16 ? 4 * (panel.first + panel.quads) : 0;
     for (int64_t q = 0, count = CeilDiv(panel.quads, span_) * span_; q < count; ++q) {
       const int64_t k = 4 * (panel.first + q);
       const uint8_t* w[4];
       JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
           corner + (kWhole ? k + i : Min(k + i, last)) * stride;
+      // A deep panel's rows share cache sets, and have evicted each other since their fetch.
+      for (int64_t col = 0; k + 32 < deep_end && col < width; col += 64) {
+        JQ_UNROLL for (int i = 0; i < 4; ++i) Prefetch(Address(w[i]) + 32 * stride + col);
+      }
       Vec* to = panel.planes + q * kPlanes * kTileVecs;
       for (int64_t col = 0, at = (q >> shift) * kTileVecs; col < width; col += kBytes) {
         Ints quads[4];
