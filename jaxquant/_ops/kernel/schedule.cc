@@ -6,6 +6,8 @@
 #include <memory>
 #include <utility>
 
+#include "workspace.h"
+
 namespace jaxquant {
 namespace {
 
@@ -15,15 +17,6 @@ constexpr int64_t kWeightsPerThread = 1 << 18, kValuesPerThread = 1 << 15;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
-
-struct alignas(64) Line {
-  char bytes[64];
-};
-
-void* Scratch() {
-  thread_local const std::unique_ptr<Line[]> memory(new Line[kScratchBytes / sizeof(Line)]);
-  return memory.get();
-}
 
 // A task for each row of x.
 Stage RowTasks(int64_t rows, int64_t length) {
@@ -122,8 +115,8 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   // An odd number of cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);
   p.row_words = (CeilDiv(padded / (p.integer ? 2 : 1) + padded / 4 + 1, 16) | 1) * 16;
-  const std::unique_ptr<Line[]> prepared(new Line[batch * p.m * p.row_words / 16]);
-  p.rows = reinterpret_cast<uint32_t*>(prepared.get());
+  const Workspace prepared(batch * p.m * p.row_words * 4);
+  p.rows = static_cast<uint32_t*>(prepared.get());
   const bool quantizes = p.integer && p.x_type != Type::kInt8, whole_sums = p.integer && !p.levels;
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
