@@ -97,9 +97,7 @@ struct Tiling {
     col_blocks = CeilDiv(p.n, cols);
 
     // A block stays whole if it is small, or needs its width to read fast.
-    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit
-                              : by_rows || p.by_pages        ? cols
-                                                             : kMaxStripCols / 2;
+    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit : cols;
     const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
     pieces = std::clamp<int64_t>(std::min(cols / narrowest, worth), 1, 4);
     piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
