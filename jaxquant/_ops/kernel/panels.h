@@ -155,14 +155,18 @@ struct Panels : Unpacker<Isa, A> {
   JQ_OUTLINE void PackingTiles(Work work, const uint8_t* corner, Ahead& next) const {
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
-    const int64_t stride = w_stride_;
+    // An Intel core stalls on these rows even when its second cache holds them.
+    const int64_t stride = w_stride_, lead = by_pages_ ? 8 * stride : 0;
     do {
       Vec sums[kPackingRows][4] = {};
       const uint8_t* w = corner;
       for (int64_t s = 0; s < work.steps; ++s) {
         ahead.Next();
         Ints quads[4];
-        JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) quads[i] = Load<Ints>(w);
+        JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
+          Prefetch<true>(Address(w) + lead);
+          quads[i] = Load<Ints>(w);
+        }
         Isa::InterleaveBytes(quads);
         Vec planes[4];
         JQ_UNROLL for (int j = 0; j < 4; ++j) {

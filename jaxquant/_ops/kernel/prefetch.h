@@ -45,15 +45,28 @@ class Prefetcher {
     at_ += step_;
     if (__builtin_expect(at_ < end_, 1)) return;
     if (!by_pages_) {
+      const int64_t over = Min(at_ - end_, width_);
       end_ += stride_, at_ = end_ - width_;
+      Skip(over, 1);
     } else if (column_ + pace_ < width_) {
       column_ += pace_, end_ += pace_, at_ = end_ - kWays * stride_;
     } else {
-      at_ -= column_, column_ = 0, end_ = at_ + kWays * stride_;
+      at_ -= column_, column_ += pace_ - width_;
+      Skip(column_, kWays);
+      end_ = at_ + kWays * stride_;
     }
   }
 
  private:
+  // What a step has left over at the end of a row goes to the start of the next. Otherwise a width
+  // that is no multiple of the pace would let the reading overtake the fetching, for good.
+  JQ_INLINE void Skip(int64_t bytes, int64_t rows) {
+    for (int64_t i = 0; i < bytes; i += 64) {
+      for (int64_t row = 0; row < rows; ++row) Prefetch(at_ + row * stride_ + i);
+    }
+    at_ += bytes;
+  }
+
   uintptr_t at_, end_;
   int64_t step_, column_ = 0, width_, stride_, pace_;
   bool by_pages_;
