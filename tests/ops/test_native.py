@@ -51,6 +51,25 @@ def test_odd_shapes_agree_with_numpy_and_with_xla(kernel, shape, dtype, transpos
     assert_close(code_dot(x / np.float32(8), w, layout=layout), expected / 8)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [5, 16, 50])
+def test_sums_at_the_edge_of_16_bits_are_exact(kernel, rows, transposed):
+    """Without VNNI, eight neighbours meet in two 16-bit sums, unless they are too large."""
+    rng, length = np.random.default_rng(rows), 4099
+    x = rng.integers(-9, 10, (rows, length))
+    edges = [-128, -127, -66, -65, -64, -64, -63, -1, 0, 1, 63, 64, 64, 65, 66, 127]
+    # Few enough that the kernel does not turn to its wider product.
+    for row, start in rng.integers((rows, 512), size=(30 * rows, 2)):
+        near = rng.integers(63, 66, 8) * rng.choice([-1, 1], rng.choice([1, 8]))
+        x[row, 8 * start : 8 * start + 8] = near if start % 2 else rng.choice(edges, 8)
+    # For each row, the weights that make every partial sum largest, and smallest.
+    w = np.concatenate([np.where(x > 0, 127, -128), np.where(x > 0, -128, 127)])
+    stored = (w if transposed else w.T).astype(np.int8)[None]
+    layout = portable.Layout(FORMATS["int8"], transposed)
+    sums = code_dot(x.astype(np.int8)[None], stored, layout=layout)
+    np.testing.assert_array_equal(sums[0], x @ w.T)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("length", [1, 31, 1000])
 def test_activations_get_the_very_codes_of_quantize(kernel, dtype, length):

@@ -32,7 +32,7 @@ struct Operands {
         n_(p.n),
         w_stride_(p.w_stride),
         groups_(p.groups),
-        span_(A::kGrouped ? Span(p) / kCodes : 1),
+        span_(A::kGrouped ? Span(p) / kCodes : 1 + A::kSplit),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
         transposed_(p.transposed),
         by_pages_(p.by_pages) {}

@@ -19,8 +19,7 @@ constexpr bool InOrder(int64_t m) {
   return !A::kInteger && !A::kGrouped && m <= 2;
 }
 
-// A prepared row holds kPlanes words for each quad, then a word for each quad of grouped or split
-// codes, then one for the whole row.
+// A prepared row holds its Planes, Sums, Last and Rests, in that order.
 template <class Isa, class A>
 class Rows {
   using Word = typename A::Word;
@@ -38,14 +37,12 @@ class Rows {
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
   // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
-  // The second half of each quad that is split.
-  JQ_INLINE uint32_t* Rests(int64_t row) const { return Sums(row); }
   // What a sum of 8-bit codes starts from.
   JQ_INLINE uint32_t* Last(int64_t row) const {
-    return Sums(row) + (A::kGrouped || A::kSplit) * quads_;
+    return Sums(row) + (A::kSplit ? quads_ / 2 : A::kGrouped * quads_);
   }
-  // A bit for each quad that is split.
-  JQ_INLINE uint32_t* Splits(int64_t row) const { return Last(row) + 1; }
+  // For each quad that is split, its index and its second half. An index past the row ends them.
+  JQ_INLINE uint32_t* Rests(int64_t row) const { return Last(row) + 1; }
 
   int64_t Prepare(const Problem& p, int64_t row, void* scratch) const {
     const X* x = Converted(p, row, scratch);
@@ -61,13 +58,41 @@ class Rows {
       for (int64_t k = 0, end = p.k; k < end; ++k) sum -= x[k];
       *Last(row) = sum * 128 * Isa::kUnsignedCodes;
     }
-    int64_t splits = 0;
-    for (int64_t i = 0; A::kSplit && i < quads_ / 32; ++i)
-      splits += __builtin_popcount(Splits(row)[i]);
-    return splits;
+    if constexpr (A::kSplit) return Split(row);
+    return 0;
   }
 
  private:
+  // Halves the quads that need it, and returns their number.
+  int64_t Split(int64_t row) const {
+    uint32_t* rests = Rests(row);
+    uint32_t started = 0;
+    for (int64_t first = 0; first < quads_; first += 32) {
+      uint32_t* __restrict quads = Planes(row) + first;
+      uint32_t* __restrict starts = Sums(row) + first / 2;
+      uint32_t given[32], splits = 0;
+      std::memcpy(given, quads, sizeof given);
+      for (int i = 0; i < 16; ++i) {
+        uint32_t a = given[2 * i], b = given[2 * i + 1];
+        const uint32_t both = A::Overflows(a, b);
+        const uint32_t split_a = both | A::Saturates(a), split_b = both | A::Saturates(b);
+        quads[2 * i] = a ^= (a ^ A::Half(a)) & -split_a;
+        quads[2 * i + 1] = b ^= (b ^ A::Half(b)) & -split_b;
+        splits |= (split_a | split_b << 1) << 2 * i;
+        const int32_t low = A::Start(a, b, 0), high = A::Start(a, b, 1);
+        starts[i] = Isa::StartSmall(low, high);
+        started += low + high;
+      }
+      for (; splits; splits &= splits - 1) {
+        const int q = __builtin_ctz(splits);
+        *rests++ = first + q, *rests++ = A::Rest(given[q]);
+      }
+    }
+    *rests = ~0u;
+    *Last(row) -= started;
+    return (rests - Rests(row)) / 2;
+  }
+
   const X* Converted(const Problem& p, int64_t row, void* scratch) const {
     const int64_t k = p.k;
     if (p.x_type == Type::kInt8) return static_cast<const X*>(p.x) + row * k;
@@ -107,17 +132,6 @@ class Rows {
           Store(to + q * kPlanes + plane, A::Pack(x + q * kCodes, plane));
         }
       }
-    }
-    if constexpr (A::kSplit) {
-      static_assert(kQuads == 32);
-      uint32_t* __restrict rests = Rests(row) + k / kCodes;
-      uint32_t splits = 0;
-      for (int q = 0; q < kQuads; ++q) {
-        const uint32_t quad = Load<uint32_t>(x + q * kCodes);
-        rests[q] = A::Rest(quad);
-        splits |= uint32_t{A::Saturates(quad)} << q;
-      }
-      Splits(row)[k / kDepthUnit] = splits;
     }
     if constexpr (A::kGrouped) {
       if (streamed) {

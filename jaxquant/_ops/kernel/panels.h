@@ -15,13 +15,15 @@ struct Panels : Unpacker<Isa, A> {
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
-  static constexpr int kTileRows = 6;
+  // SplitBytes needs registers for its 16-bit sums.
+  static constexpr int kTileRows = A::kSplit ? 4 : 6;
   static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
   static constexpr int kPackingRows = kStreamRows;  // A block that comes here has more.
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
-  static constexpr int kTurn = Min(kPlanes, 4), kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
+  static constexpr int kTurn = A::kSplit ? 2 : Min(kPlanes, 4);
+  static constexpr int kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
   // Two passes over a panel each fetch half of a later one, or a lone pass all it can.
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
@@ -53,6 +55,7 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t fetching = few ? 0 : Max(CeilDiv(rows_, kTileRows) - 2, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
                w_stride_, by_pages_, pace);
+    const uint32_t* rests[A::kSplit ? kMaxRows : 1];
     for (int64_t unit = 0; unit < across * down; ++unit) {
       panel.first = (transposed_ ? unit % down : unit / across) * quads;
       panel.col = (transposed_ ? unit / down : unit % across) * width;
@@ -66,7 +69,7 @@ struct Panels : Unpacker<Isa, A> {
       const bool fused = kFusable && few && whole && !transposed_;
       if (!fused) Unpack(panel, whole);
       const int64_t steps =
-          (kScaledSums ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
+          (A::kInteger ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
         rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
@@ -88,8 +91,10 @@ struct Panels : Unpacker<Isa, A> {
           PackingTiles(work, w_ + 4 * panel.first * w_stride_ + panel.col, next);
         }
         if constexpr (A::kSplit) {
-          for (int64_t i = 0; i < rows; ++i)
-            AddRests(panel, row + i, totals + TotalAt(0, panel.col / kLanes));
+          for (int64_t i = row; i < row + rows; ++i) {
+            if (panel.first == 0) rests[i] = x_.Rests(i);
+            AddRests(panel, rests[i], totals + TotalAt(i, panel.col / kLanes));
+          }
         }
       }
     }
@@ -106,28 +111,19 @@ struct Panels : Unpacker<Isa, A> {
     }
   }
 
-  // Multiplies what SplitBytes left of one row of x.
-  JQ_INLINE void AddRests(const Panel& panel, int64_t row, Total* totals) const {
-    int splits[kSteps], count = 0;
-    for (int first = 0; first < panel.quads; first += 32) {
-      const uint64_t quad = panel.first + first;
-      uint32_t bits =
-          x_.Splits(row)[quad / 32] >> quad % 32 & ~0u >> (32 - Min(32, panel.quads - first));
-      for (; bits; bits &= bits - 1) splits[count++] = first + __builtin_ctz(bits);
-    }
-    if (count == 0) return;
-    const uint32_t* rests = x_.Rests(row) + panel.first;
+  // Multiplies what SplitBytes left of one row of x. `rests` follows the panels down its list.
+  JQ_INLINE void AddRests(const Panel& panel, const uint32_t*& rests, Total* row_totals) const {
     const int64_t strip = panel.At(0, kTileVecs), tile = TotalAt(0, kTileVecs);
-    const Vec* planes = panel.planes;
-    totals += TotalAt(row, 0);
-    for (int64_t v = 0, vecs = panel.vecs; v < vecs; v += 4) {
-      Vec sums[4] = {};
-      for (int i = 0; i < count; ++i) {
-        const Vec x = Splat(rests + splits[i]), *w = planes + splits[i] * kTileVecs;
-        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = A::Mac(sums[j], w[Beside(j, strip)], x);
+    while (*rests < panel.first) rests += 2;
+    for (const uint32_t* rest = rests; *rest < panel.first + panel.quads; rest += 2) {
+      const Vec x = Splat(rest + 1), *w = panel.planes + (*rest - panel.first) * kTileVecs;
+      Total* totals = row_totals;
+      for (int64_t v = 0; v < panel.vecs; v += 4) {
+        JQ_UNROLL for (int j = 0; j < 4; ++j) {
+          totals[Beside(j, tile)] = A::Mac(totals[Beside(j, tile)], w[Beside(j, strip)], x);
+        }
+        w += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
       }
-      JQ_UNROLL for (int j = 0; j < 4; ++j) totals[Beside(j, tile)] += sums[j];
-      planes += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
     }
   }
 
@@ -155,30 +151,25 @@ struct Panels : Unpacker<Isa, A> {
   JQ_OUTLINE void PackingTiles(Work work, const uint8_t* corner, Ahead& next) const {
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
-    // An Intel core stalls on these rows even when its second cache holds them.
-    const int64_t stride = w_stride_, lead = by_pages_ ? 8 * stride : 0;
+    // These rows stall a core even when its second cache holds them. Intel's does best to fetch
+    // later rows, and AMD's the next strip.
+    const int64_t stride = w_stride_, lead = by_pages_ ? 8 * stride : 64;
     do {
-      Vec sums[kPackingRows][4] = {};
       const uint8_t* w = corner;
-      for (int64_t s = 0; s < work.steps; ++s) {
+      const auto pack = [&](int64_t s) __attribute__((always_inline)) {
         ahead.Next();
-        Ints quads[4];
-        JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
-          Prefetch<true>(Address(w) + lead);
-          quads[i] = Load<Ints>(w);
+        JQ_UNROLL for (int step = 0; step < kTurn; ++step) {
+          Ints quads[4];
+          JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
+            Prefetch<true>(Address(w) + lead);
+            quads[i] = Load<Ints>(w);
+          }
+          Isa::InterleaveBytes(quads);
+          Vec* to = work.strip + 4 * (s + step);
+          JQ_UNROLL for (int j = 0; j < 4; ++j) arithmetic.Spread(quads[j], to + j);
         }
-        Isa::InterleaveBytes(quads);
-        Vec planes[4];
-        JQ_UNROLL for (int j = 0; j < 4; ++j) {
-          arithmetic.Spread(quads[j], planes + j);
-          work.strip[4 * s + j] = planes[j];
-        }
-        JQ_UNROLL for (int m = 0; m < kPackingRows; ++m) {
-          const Vec x = Splat(work.x + m * work.x_stride + s);
-          JQ_UNROLL for (int j = 0; j < 4; ++j) sums[m][j] = A::Mac(sums[m][j], planes[j], x);
-        }
-      }
-      JQ_UNROLL for (int i = 0; i < 4 * kPackingRows; ++i) work.totals[i] += sums[i / 4][i % 4];
+      };
+      Tile<kPackingRows>(work, 0, work.steps, 0, pack);
       corner += kBytes;
     } while (work.NextStrip());
     next = ahead;
@@ -194,42 +185,63 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t run = kScaledSums ? work.span_steps : work.steps;
     do {
       for (int64_t s = 0, span = 0; s < work.steps; s += run, ++span) {
-        Tile<M, kFetch>(work, s, s + run, span, ahead);
+        Tile<M>(work, s, s + run, span, [&](int64_t) __attribute__((always_inline)) {
+          if (kFetch) ahead.Next();
+        });
       }
     } while (work.NextStrip());
     if (kFetch) next = ahead;
   }
 
   // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.
-  template <int M, bool kFetch>
-  static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span, Ahead& ahead) {
+  template <int M, class BeforeTurn>
+  static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span,
+                             const BeforeTurn& before_turn) {
     Vec sums[M][kTileVecs];
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
       JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) sums[m][j] = start;
     }
     do {
-      if (kFetch) ahead.Next();
-      JQ_UNROLL for (int i = 0; i < kTurn; ++i, ++s) {
-        JQ_UNROLL for (int m = 0; m < M; ++m) {
-          const Vec x = Splat(work.x + m * work.x_stride + s);
-          JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
-            const Vec w = work.strip[s * kTileVecs + j];
-            if constexpr (A::kInteger) {
-              sums[m][j] = A::Mac(sums[m][j], w, x);
-            } else {
-              sums[m][j] = Isa::Fma(sums[m][j], w, x);
-            }
-          }
+      before_turn(s);
+      if constexpr (A::kSplit) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) TwoSteps(work, m, s, sums[m]);
+      } else {
+        JQ_UNROLL for (int i = 0; i < kTurn; ++i) {
+          JQ_UNROLL for (int m = 0; m < M; ++m) Step(work, m, s + i, sums[m]);
         }
       }
-    } while (s < end);
+    } while ((s += kTurn) < end);
     JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Total sum = A::Finish(sums[m][j]);
         if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
         work.totals[m * kTileVecs + j] += sum;
       }
+    }
+  }
+
+  static JQ_INLINE void Step(const Work& work, int m, int64_t s, Vec sums[kTileVecs]) {
+    const Vec x = Splat(work.x + m * work.x_stride + s), *w = work.strip + s * kTileVecs;
+    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+      if constexpr (A::kInteger) {
+        sums[j] = A::Mac(sums[j], w[j], x);
+      } else {
+        sums[j] = Isa::Fma(sums[j], w[j], x);
+      }
+    }
+  }
+
+  // See SplitBytes.
+  static JQ_INLINE void TwoSteps(const Work& work, int m, uint64_t s, Vec sums[kTileVecs]) {
+    const uint32_t* x = work.x + m * work.x_stride + s;
+    const Vec start = Splat(work.starts + m * work.x_stride + s / 2), first = Splat(x);
+    const Vec* w = work.strip + s * kTileVecs;
+    Vec pairs[kTileVecs];
+    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) pairs[j] = Isa::StartPair(start, w[j], first);
+    const Vec second = Splat(x + 1);
+    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+      sums[j] = Isa::EndPair(sums[j], pairs[j], w[kTileVecs + j], second);
     }
   }
 };

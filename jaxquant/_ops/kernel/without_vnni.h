@@ -39,6 +39,18 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
+  // Two steps of it, with one widening. `start` holds two 16-bit sums, as StartSmall gives them.
+  static JQ_INLINE Ints StartPair(Ints start, Ints w, Ints x) {
+    Ints pair;
+    asm("vpmaddubsw %2, %1, %0\n\tvpaddw %3, %0, %0" : "=&v"(pair) : "v"(w), "v"(x), "v"(start));
+    return pair;
+  }
+  static JQ_INLINE Ints EndPair(Ints sum, Ints pair, Ints w, Ints x) {
+    pair = MacSmall(pair, w, x);
+    asm("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "+v"(pair) : "m"(kOnes));
+    return sum;
+  }
+
   // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
   static JQ_INLINE uint32_t StartSmall(int low, int high) {
     return (low & 0xffff) | static_cast<uint32_t>(high) << 16;
