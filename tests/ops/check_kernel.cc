@@ -30,7 +30,8 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
-  p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n, p.by_pages = chance() % 2;
+  p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
+  p.fetching = {chance() % 2 == 0, chance() % 2 == 0};
   p.x_type = integer && !nibbles && chance() % 2 ? Type::kInt8
              : chance() % 2                      ? Type::kFloat32
                                                  : Type::kBfloat16;

@@ -35,7 +35,7 @@ struct Operands {
         span_(A::kGrouped ? Span(p) / kCodes : 1 + A::kSplit),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
         transposed_(p.transposed),
-        by_pages_(p.by_pages) {}
+        fetching_(p.fetching) {}
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
 
@@ -74,7 +74,8 @@ struct Operands {
   int64_t bytes_;        // Along k
   int64_t n_, w_stride_, groups_, span_;
   int quad_shift_;  // From a quad to its group
-  bool transposed_, by_pages_;
+  bool transposed_;
+  Fetching fetching_;
 };
 
 }  // namespace

@@ -3,7 +3,9 @@
 #include <string_view>
 #include <utility>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -34,6 +36,18 @@ const Kernel* FindKernel(std::string_view name) {
   if (name == "neon") return &kNeon;
 #endif
   return nullptr;
+}
+
+Fetching BestFetching() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return {__builtin_cpu_is("intel") != 0, __builtin_cpu_is("amd") && family >= kZen5};
+#else
+  return {};
+#endif
 }
 
 Pool PoolOf(ffi::ThreadPool& pool) {
@@ -86,9 +100,8 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   p.x = x.untyped_data(), p.x_type = TypeOf(x), p.out = out->untyped_data();
   p.integer = quantize || p.x_type == Type::kInt8;
   p.transposed = transposed, p.is_unsigned = is_unsigned;
-#if defined(__x86_64__)
-  p.by_pages = __builtin_cpu_is("intel");
-#endif
+  static const Fetching fetching = BestFetching();
+  p.fetching = fetching;
   p.levels = nibbles ? levels.begin() : nullptr;
   p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
   const bool given = p.x_type == Type::kInt8,

@@ -8,6 +8,15 @@ namespace jaxquant {
 
 enum class Type { kNone, kFloat32, kBfloat16, kFloat16, kInt8 };
 
+// How a CPU fetches a weight fastest.
+struct Fetching {
+  // Several pages side by side. An Intel core needs that to reach its memory bandwidth, since its
+  // own prefetcher runs only a little ahead within each page.
+  bool by_pages;
+  // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
+  bool into_first;
+};
+
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.
 //
 // Codes of 4 bits are packed along k, low half first. `scales` and `zeros` are for groups along k.
@@ -31,9 +40,7 @@ struct Problem {
   int64_t groups;
   const float* column_scales;  // In place of `scales`; may be null
 
-  // Whether to fetch several pages of the weight side by side. An Intel core needs that to reach
-  // its memory bandwidth, since its own prefetcher runs only a little ahead within each page.
-  bool by_pages;
+  Fetching fetching;
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;

@@ -10,7 +10,7 @@ template <class Isa, class A>
 struct Panels : Unpacker<Isa, A> {
   using Base = Unpacker<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
-      Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::by_pages_, Base::Splat,
+      Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::fetching_, Base::Splat,
       Base::Write, Base::Unscramble, Base::Unpack, Base::Beside;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
@@ -54,7 +54,7 @@ struct Panels : Unpacker<Isa, A> {
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(CeilDiv(rows_, kTileRows) - 2, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
-               w_stride_, by_pages_, pace);
+               w_stride_, fetching_, pace);
     const uint32_t* rests[A::kSplit ? kMaxRows : 1];
     for (int64_t unit = 0; unit < across * down; ++unit) {
       panel.first = (transposed_ ? unit % down : unit / across) * quads;
@@ -62,7 +62,8 @@ struct Panels : Unpacker<Isa, A> {
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
       if (transposed_ && !few)
-        next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, false, pace);
+        next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_,
+                     {false, fetching_.into_first}, pace);
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
@@ -153,7 +154,7 @@ struct Panels : Unpacker<Isa, A> {
     const A arithmetic = arithmetic_;
     // These rows stall a core even when its second cache holds them. Intel's does best to fetch
     // later rows, and AMD's the next strip.
-    const int64_t stride = w_stride_, lead = by_pages_ ? 8 * stride : 64;
+    const int64_t stride = w_stride_, lead = fetching_.by_pages ? 8 * stride : 64;
     do {
       const uint8_t* w = corner;
       const auto pack = [&](int64_t s) __attribute__((always_inline)) {

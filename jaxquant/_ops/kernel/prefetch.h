@@ -8,7 +8,7 @@ namespace {
 
 JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Into the second cache, which keeps far more requests in flight than the first, unless kFirst.
+// Into the second cache, unless kFirst.
 template <bool kFirst = false>
 JQ_INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kFirst ? 3 : 2);
@@ -24,11 +24,11 @@ class Prefetcher {
   static constexpr int64_t kPage = 4096, kWays = 8;
 
  public:
-  Prefetcher(const uint8_t* base, int64_t lead, int64_t width, int64_t stride, bool by_pages,
+  Prefetcher(const uint8_t* base, int64_t lead, int64_t width, int64_t stride, Fetching how,
              int64_t pace = 64 * kLines)
-      : width_(width), stride_(stride), pace_(pace) {
-    if (by_pages && width >= stride) width_ = stride_ = kPage;
-    by_pages_ = by_pages && width_ >= kPage / 2;
+      : width_(width), stride_(stride), pace_(pace), into_first_(how.into_first) {
+    if (how.by_pages && width >= stride) width_ = stride_ = kPage;
+    by_pages_ = how.by_pages && width_ >= kPage / 2;
     at_ = Address(base) + (by_pages_ ? Max(lead, kWays * stride_) : lead);
     step_ = by_pages_ ? stride_ : pace;
     end_ = at_ + (by_pages_ ? kWays * stride_ : width_);
@@ -37,7 +37,7 @@ class Prefetcher {
   // Fetching by pages is faster still into the first cache, if the caller can spare that.
   template <bool kSpare = false>
   JQ_INLINE void Next() {
-    if (kSpare && by_pages_) {
+    if (into_first_ | (kSpare && by_pages_)) {
       JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<true>(at_ + 64 * i);
     } else {
       JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch(at_ + 64 * i);
@@ -69,7 +69,7 @@ class Prefetcher {
 
   uintptr_t at_, end_;
   int64_t step_, column_ = 0, width_, stride_, pace_;
-  bool by_pages_;
+  bool into_first_, by_pages_;
 };
 
 }  // namespace

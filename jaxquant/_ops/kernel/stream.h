@@ -11,7 +11,7 @@ struct Streams : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::rows_,
       Base::col_, Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_,
-      Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::by_pages_,
+      Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::fetching_,
       Base::Splat, Base::Write, Base::Unscramble;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
@@ -70,7 +70,7 @@ struct Streams : Operands<Isa, A> {
     }
     const int64_t size = cols_ * w_stride_;  // The block's rows are contiguous.
     Prefetcher<kLines> ahead(w_, Max(kAtOnce * w_stride_, kAhead), size, size,
-                             by_pages_ && !kPasses, pace);
+                             {fetching_.by_pages && !kPasses, fetching_.into_first}, pace);
     for (int64_t col = 0, owed = 0; col < d.cols_; col += kAtOnce) {
       const int64_t count = Min(kAtOnce, d.cols_ - col);
       if constexpr (A::kGrouped) {
@@ -144,7 +144,7 @@ struct Streams : Operands<Isa, A> {
     std::memset(totals, 0, (vecs + A::kGrouped * kChunk / kLanes * M) * kBytes);
     const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
     Prefetcher<kBytes / 16> ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_,
-                                  by_pages_);
+                                  fetching_);
     for (int64_t first = d.first_; first < d.end_; first += d.span_) {
       const int64_t end = Min(first + d.span_, d.end_);
       for (int64_t start = 0; start < d.cols_; start += chunk) {
