@@ -26,7 +26,7 @@ def main() -> None:
     )
     for count in (1, 8):
         runs = {k: functools.partial(forward, model, images[:count]) for k, model in models.items()}
-        seconds = median_seconds(runs, 40 // count + 10)
+        seconds = median_seconds(runs, 50)
         cells = [f"{1e3 * s:.1f} ({s / seconds['float32']:.2f}x)" for s in seconds.values()]
         print(f"{count:6}" + "".join(f"{cell:>16}" for cell in cells))
 
