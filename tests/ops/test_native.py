@@ -164,7 +164,7 @@ def test_a_layer_is_read_from_its_stack_in_place(kernel, fn, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", "w4a8", "nf4"])
-@pytest.mark.parametrize("rows", [3, 53])
+@pytest.mark.parametrize("rows", [1, 3, 53])
 def test_calls_from_several_threads(kernel, recipe, rows):
     """The bits must not depend on which thread takes which piece."""
     layer, x = lambda w, x: x @ w, uneven(rows, 1001)
@@ -242,10 +242,25 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
     assert (done.stdout, done.stderr) == ("0 wrong sums in 1216 products\n", "")
 
 
-@pytest.mark.skipif(not CAN_BUILD, reason="needs g++ on x86-64 Linux")
-def test_threads_take_each_task_once_and_in_the_order_of_its_stage(tmp_path):
+def output_of(source, tmp_path):
+    if not CAN_BUILD:
+        pytest.skip("needs g++ on x86-64 Linux")
     folder = HERE.parents[1] / "jaxquant/_ops/kernel"
-    command = ["g++", "-std=c++17", "-pthread", f"-I{folder}", *SANITIZERS, HERE / "check_team.cc"]
+    command = ["g++", "-std=c++17", "-pthread", f"-I{folder}", *SANITIZERS, HERE / source]
     subprocess.run([*command, "-o", tmp_path / "check"], check=True)
     done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=120)
-    assert (done.stdout, done.stderr) == ("0 faults in 1000 jobs\n", "")
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+def test_threads_take_each_task_once_and_in_the_order_of_its_stage(tmp_path):
+    assert output_of("check_team.cc", tmp_path) == ["0 faults in 1000 jobs"]
+
+
+def test_a_helper_on_standby_spares_a_waking_and_a_backlog_waits_only_once(tmp_path):
+    assert output_of("check_standby.cc", tmp_path) == [
+        "leaves: 1 done, 1 woken, 0 readings",
+        "stays: 1 done, 1 woken, 3 readings",
+        "backlog: 1000 done, 1000 woken, 3 readings",
+        "relay: 10 done, 1 woken, 9 readings",
+    ]

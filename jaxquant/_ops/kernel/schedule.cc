@@ -154,7 +154,7 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const int64_t threads = std::max(t.threads, RowThreads(batch * p.m, p.k, pool));
   std::atomic<int64_t> splits{0};
   // With more rows, the operations between two products may need the pool themselves.
-  const Pool helpers = Standby::Before(pool, p.m == 1);
+  const Pool helpers = Standby<>::Before(pool, p.m == 1);
   Share(helpers, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
     const bool crowded = stage > 0 && splits > batch * p.m * p.k / 32;
     if (stage == 0) splits += prepare(task, count, false);

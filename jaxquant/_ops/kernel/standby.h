@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -12,13 +13,14 @@
 
 namespace jaxquant {
 
+template <class Clock = std::chrono::steady_clock>
 class Standby {
  public:
   // `pool`, but a thread on standby takes work first. With `stay`, a helper goes on standby once
   // its work is done. That spares the next product a waking, but keeps the thread from the pool.
   static Pool Before(const Pool& pool, bool stay) {
-    return {pool.threads, [&pool, stay](std::function<void()> work) {
-              Job* const job = new Job{std::move(work), stay};
+    return {pool.threads, [&pool, stay, product = ++latest_](std::function<void()> work) {
+              Job* const job = new Job{std::move(work), product, stay};
               if (!Offer(job)) pool.schedule([job] { Serve(job); });
             }};
   }
@@ -29,6 +31,7 @@ class Standby {
 
   struct Job {
     std::function<void()> work;
+    uint64_t product;
     bool stay;
   };
   // Null if it is vacant, its own address while a thread waits in it, and then that thread's job.
@@ -40,6 +43,7 @@ class Standby {
     }
   };
   static inline Seat seats_[64];
+  static inline std::atomic<uint64_t> latest_{0};
 
   static bool Offer(Job* job) {
     for (Seat& seat : seats_) {
@@ -52,7 +56,8 @@ class Standby {
     while (job) {
       const std::unique_ptr<Job> own(job);
       own->work();
-      job = own->stay ? Wait() : nullptr;
+      // On a busy machine, the helpers of finished products pile up. They must not each wait.
+      job = own->stay && own->product == latest_ ? Wait() : nullptr;
     }
   }
 
@@ -60,8 +65,8 @@ class Standby {
   static Job* Wait() {
     for (Seat& seat : seats_) {
       if (!seat.Change(nullptr, &seat)) continue;
-      const auto end = std::chrono::steady_clock::now() + kLongest;
-      while (seat.state == &seat && std::chrono::steady_clock::now() < end) {
+      const auto end = Clock::now() + kLongest;
+      while (seat.state == &seat && Clock::now() < end) {
         std::this_thread::yield();
       }
       void* const last = seat.state.exchange(nullptr);
