@@ -142,19 +142,25 @@ def _natively(
     *arrays, layer = weight if stacked else (*(array[None] for array in weight), jnp.int32(0))
     whole = layout.format.bits == 4 or layout.is_per_column(arrays[1:])
     fused = quantize and whole and layout.format.is_integer
-    x = _rounded(x) if quantize and not fused else x
+    x = _rounded(x.astype(jnp.float32)) if quantize and not fused else x
     return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
+
+
+def _portably(x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
+    # A CPU multiplies in float32, so rounded inputs need not be rounded again to a narrow float.
+    x = x.astype(portable.result_dtype(x.dtype)) if params["quantize"] else x
+    return _in_xla(portable.on_cpu, x, *weight, **params)
 
 
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
     x, values, *scales = types[:-1] if params["stacked"] else types
     if any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
-        fun = _direct
+        fun: Any = _direct
     elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, params["layout"]):
         fun = functools.partial(_natively, kernel)
     else:
-        fun = functools.partial(_in_xla, portable.on_cpu)
+        fun = _portably
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 

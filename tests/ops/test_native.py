@@ -143,6 +143,19 @@ def test_bfloat16_inputs_go_straight_to_the_kernel(kernel, recipe):
     assert_close(fn(q, x), decoded(x) @ decoded(q), 0.02)
 
 
+@pytest.mark.parametrize("dtype", ["int4", "nf4"])
+def test_a_cpu_rounds_bfloat16_inputs_to_int8_and_no_further(kernel, dtype):
+    if kernel not in (*NATIVE, "portable"):
+        pytest.skip("an accelerator multiplies in bfloat16")
+    layer, x = lambda w, x: x @ w, uneven(8, 512, dtype="bfloat16")
+    scheme = jq.Scheme(dtype, reduce_axis=0, group_size=32)
+    rule = jq.Rule("*", weight=scheme, activation=jq.Scheme(reduce_axis="contracting"))
+    q = jq.quantize_params(layer, uneven(512, 64, dtype="bfloat16"), x, recipe=rule)
+    rounded = jq.quantize(x.astype("float32"), PER_ROW)
+    expected = (decoded(rounded) @ decoded(q.astype("float32"))).astype(x.dtype)
+    assert np.mean(np.asarray(jax.jit(jq.lift(layer))(q, x)) != expected) < 0.01
+
+
 @pytest.mark.parametrize("recipe", ["w8a8", "w4a8"])
 @pytest.mark.parametrize(
     "fn",
