@@ -4,7 +4,8 @@ import argparse
 import concurrent.futures
 import ctypes
 import functools
-import re
+import os
+import pathlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from matplotlib import pyplot
 
 import jaxquant as jq
-import peers
 from measuring import LAYERS, THREADS, WORKING_SET, machine, median_seconds
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    import peers
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}. Run: pip install ".[benchmarks]"') from None
 
 # A square, GPT-2's four layers and its head, and a multiple of nothing.
 SHAPES = ["4096x4096", "768x2304", "768x768", "768x3072", "3072x768", "768x50257", "1009x1013"]
@@ -122,18 +129,39 @@ def draw(tables: dict[tuple[str, str], Any], path: str) -> None:
     figure.savefig(path, dpi=80)
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def shape_of(text: str) -> tuple[int, ...]:
+    if text.count("x") != 1:
+        raise argparse.ArgumentTypeError(f"write {text!r} as in 768x3072")
+    return tuple(map(count, text.split("x")))
+
+
+def chart_file(text: str) -> str:
+    path = pathlib.Path(text)
+    if path.suffix and path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise argparse.ArgumentTypeError(f"{text!r} is no image file; end it with .png or .svg")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that can be written")
+    return text
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="INxOUT")
-    parser.add_argument("--rows", type=int, nargs="+", default=(1, 4, 16, 64, 256))
-    parser.add_argument("--rounds", type=int, default=5)
+    usual = list(map(shape_of, SHAPES))
+    parser.add_argument("--shapes", type=shape_of, nargs="+", default=usual, metavar="INxOUT")
+    parser.add_argument("--rows", type=count, nargs="+", default=(1, 4, 16, 64, 256))
+    parser.add_argument("--rounds", type=count, default=5)
     parser.add_argument("--no-qwix", action="store_true", help="leave out the slowest peer")
-    parser.add_argument("--chart", default="matmul.png", metavar="FILE")
+    parser.add_argument("--chart", type=chart_file, default="matmul.png", metavar="FILE")
     args, start = parser.parse_args(), time.perf_counter()
-    print(f"{machine()}; {THREADS} threads\nRivals: {RIVALS}")
-    if not all(re.fullmatch(r"[1-9]\d*x[1-9]\d*", shape) for shape in args.shapes):
-        parser.error("write each shape as in 768x3072")
-    read, shapes = memory_reader(), {s: tuple(map(int, s.split("x"))) for s in args.shapes}
+    rivals = ", ".join(f"{rival} for {name}" for name, rival in RIVALS.items())
+    print(f"{machine()}; {THREADS} threads\nRivals: {rivals}")
+    read, shapes = memory_reader(), {f"{k}x{n}": (k, n) for k, n in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)
     print(f"\nDrew {args.chart}, after {time.perf_counter() - start:.0f} s.")
