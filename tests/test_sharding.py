@@ -158,6 +158,16 @@ def test_mistakes_name_the_cause_and_the_fix(sharding, message):
         jq.leaf_shardings(jq.quantize(uneven(3, 4)), sharding() if callable(sharding) else sharding)
 
 
+@pytest.mark.parametrize("move", [jq.leaf_shardings, jq.QArray.to_device])
+@pytest.mark.parametrize(("spec", "cause"), [(P(None, "x"), "evenly"), (P(None, None), "too many")])
+def test_a_sharding_that_does_not_fit_names_the_array_and_not_a_leaf(move, spec, cause):
+    q = jq.quantize(uneven(64, 3), jq.Scheme("int4", reduce_axis=0, group_size=16))
+    q = q if cause == "evenly" else q[:, 0]
+    with pytest.raises(ValueError, match=cause) as error:
+        move(q, NamedSharding(mesh_of(), spec))
+    assert f"QArray of shape {q.shape}" in str(error.value)
+
+
 PROCESS = """
 import sys, jax, numpy as np
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])

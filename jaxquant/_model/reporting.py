@@ -29,7 +29,7 @@ def report_float_weights(
             if _quantizes(rule) and not any(matches(rule.pattern, name) for name in weights)
         ]
     else:
-        notes = [f"Nothing was quantized: {_why_nothing(params, weights)}."]
+        notes = [f"Nothing was quantized: {_why_nothing(params, recipe, weights)}."]
     large = {
         index: repr(name)
         for index, (name, x) in enumerate(params.items())
@@ -95,9 +95,14 @@ def _quantizes(rule: Rule | None) -> bool:
     return rule is not None and (rule.preset or rule.weight) is not None
 
 
-def _why_nothing(params: dict[str, Any], weights: set[str]) -> str:
+def _why_nothing(params: dict[str, Any], recipe: Recipe, weights: set[str]) -> str:
     if any(map(is_qarray, params.values())):
         return "the weights are QArrays already. Start from the float parameters"
+    if skipped := sorted(repr(name) for name in weights if _quantizes(first_match(recipe, name))):
+        return (
+            "a preset skips biases, and weights that would need a scale for each element: "
+            f"{listed(skipped)}. To quantize them anyway, use Rule(pattern, weight=Scheme())"
+        )
     if weights:
         return "the recipe keeps every weight float. Add a rule such as Rule('*', 'w8')"
     return (

@@ -54,13 +54,21 @@ def _named(sharding: Any, name: str) -> Any:
     return NamedSharding(mesh, sharding)
 
 
-def _check_fits(q: QArray, sharding: NamedSharding, name: str) -> None:
-    counts = _counts(q, sharding)
-    if len(sharding.spec) > q.ndim or any(n % c for n, c in zip(q.shape, counts, strict=True)):
+def _check_divides(q: QArray, sharding: NamedSharding, name: str) -> None:
+    if len(sharding.spec) > q.ndim:
+        raise ValueError(
+            f"{sharding.spec} has {len(sharding.spec)} entries, too many for {name}. Give at most "
+            "one for each axis."
+        ) from None
+    if any(n % count for n, count in zip(q.shape, _counts(q, sharding), strict=True)):
         raise ValueError(
             f"{sharding.spec} does not divide {name} evenly over a mesh of shape "
             f"{dict(sharding.mesh.shape)}. Shard another axis."
-        )
+        ) from None
+
+
+def _check_fits(q: QArray, sharding: NamedSharding, name: str) -> None:
+    _check_divides(q, sharding, name)
     if not _splits_bytes(q, sharding):
         raise ValueError(
             f"{sharding.spec} would cut the packed codes of {name} inside a byte. Shard another "
@@ -130,7 +138,13 @@ def place(q: QArray, target: Any, put: Callable[[Any, Any], Any] = jax.device_pu
     """Applies `put(leaf, target)` to each leaf, fitting a sharding to the codes and scales."""
     q = _splittable(q, target)
     move = lambda leaf: leaf if taps.is_blank(leaf) else put(leaf, _leaf_sharding(leaf, q, target))
-    return rebuild(q, **jax.tree.map(move, arrays_of(q)))
+    try:
+        return rebuild(q, **jax.tree.map(move, arrays_of(q)))
+    except (IndexError, ValueError):
+        # JAX decides what may be uneven, but its error would give the shape of a leaf.
+        if isinstance(target, NamedSharding):
+            _check_divides(q, target, f"the QArray of shape {q.shape}")
+        raise
 
 
 def placed_like(q: QArray, x: Any) -> QArray:

@@ -181,6 +181,14 @@ def test_what_stays_float_is_reported(fn, options, message):
         jq.quantize_params(fn, PARAMS, X, **options)
 
 
+def test_a_weight_that_a_preset_skips_is_reported_with_advice_that_works():
+    layer, params, x = lambda p, x: x @ p["w"], {"w": uneven(1, 64)}, uneven(2, 1)
+    with pytest.warns(UserWarning, match=r"a scale for each element: 'w'.*weight=Scheme\(\)"):
+        jq.quantize_params(layer, params, x, recipe="w8")
+    qparams = jq.quantize_params(layer, params, x, recipe=jq.Rule("w", weight=jq.Scheme()))
+    assert isinstance(qparams["w"], jq.QArray)
+
+
 def test_qarrays_are_never_requantized():
     qparams = jq.quantize_params(model, PARAMS, X)
     with pytest.warns(UserWarning, match="QArrays already"):
