@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import platform
 import zlib
@@ -13,6 +14,8 @@ from jaxquant._ops import native
 
 # Workers and subprocesses share a GPU, of which the first would take three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tracing makes so many objects that collecting at the usual rate takes a twentieth of the time.
+gc.set_threshold(50_000)
 chex.set_n_cpu_devices(2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
