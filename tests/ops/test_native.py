@@ -196,6 +196,12 @@ def test_more_groups_than_the_scratch_memory_holds(kernel, length):
     assert_close(q @ x, decoded(q) @ decoded(x), 1e-3)
 
 
+def test_a_result_large_enough_for_huge_pages_is_whole(kernel):
+    x, w, expected = operands((1, 171, 5, 50257), "int8", False)
+    sums = code_dot(x, w, layout=portable.Layout(FORMATS["int8"], False))
+    assert sums.nbytes > 32 << 20 and np.array_equal(sums, expected)
+
+
 def test_an_unknown_kernel_lists_the_choices(monkeypatch):
     monkeypatch.setenv("JAXQUANT_CPU_KERNEL", "avx3")
     with pytest.raises(ValueError, match=r"'avx3'.*portable"):

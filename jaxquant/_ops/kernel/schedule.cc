@@ -111,6 +111,7 @@ struct Tiling {
 
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
+  AskForHugePages(p.out, batch * p.m * p.n * 4);
   // Eight values take at most 10 words as floats, and 7 as codes that are all split. A row is an
   // odd number of cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);

@@ -5,6 +5,10 @@
 #include <mutex>
 #include <utility>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "kernel.h"
 
 namespace jaxquant {
@@ -17,6 +21,19 @@ struct alignas(64) Line {
 inline void* Scratch() {
   thread_local const std::unique_ptr<Line[]> memory(new Line[kScratchBytes / sizeof(Line)]);
   return memory.get();
+}
+
+// For a result that is about to be written whole. The allocator maps a large one anew on each call,
+// and faulting that in by small pages can take longer than the product.
+inline void AskForHugePages([[maybe_unused]] void* result, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 32 << 20) return;
+  const uintptr_t skipped = -reinterpret_cast<uintptr_t>(result) % kHugePage;
+  // It is only advice, so a refusal does not matter.
+  madvise(static_cast<char*>(result) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
 }
 
 // Memory for one call. The allocator may hand a large block back to the system, and faulting it in
