@@ -65,6 +65,7 @@ class Rows {
  private:
   // Halves the quads that need it, and returns their number.
   int64_t Split(int64_t row) const {
+    static_assert(kDepthUnit / kCodes == 32);  // Rows are padded to whole turns of this loop.
     uint32_t* rests = Rests(row);
     uint32_t started = 0;
     for (int64_t first = 0; first < quads_; first += 32) {
