@@ -1,5 +1,6 @@
 // Compares the kernel named by KERNEL with plain loops, on buffers of the exact size and on
 // threads. Every value is a small whole number or a power of two, so float sums are exact too.
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -26,7 +27,7 @@ static void Put(std::vector<char>& to, Type type, float value) {
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles,
                       bool integer) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
-  // With a peaked x, only some neighbours are large enough to saturate a 16-bit sum.
+  // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
@@ -44,13 +45,21 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   const int lowest = !integer ? -16 : p.x_type == Type::kInt8 ? -128 : -127;
   std::vector<int> x(batch * m * k);
   std::vector<char> stored_x, stored_scales;
+  bool limits = false;
   for (size_t i = 0; i < x.size(); ++i) {
     x[i] = extreme || i % k == 0 ? lowest : lowest + static_cast<int>(chance() % (-2 * lowest));
-    if (peaked && i % k && chance() % 8) x[i] /= 2;
+    if (i % k % 8 == 0) limits = chance() % 16 == 0;
+    if (peaked && integer && i % k) {
+      const int sizes[] = {0, 0, 1, 2, 63, 64, 65, 126, 127, -lowest};
+      x[i] = limits ? std::min(sizes[chance() % 10] * (chance() % 2 ? 1 : -1), 127) : x[i] * 3 / 8;
+    }
     Put(stored_x, p.x_type, x[i]);
   }
   std::vector<uint8_t> w(batch * bytes * n);
-  for (uint8_t& byte : w) byte = !extreme ? chance() : p.is_unsigned ? 0xff : nibbles ? 0x77 : 0x80;
+  for (uint8_t& byte : w) {
+    byte = !extreme ? chance() : p.is_unsigned ? 0xff : nibbles ? 0x77 : 0x80;
+    if (peaked && !nibbles) byte = (p.is_unsigned ? 0 : 0x80) ^ (chance() % 2 ? 0xff : 0);
+  }
   const bool affine = p.scale_type != Type::kNone && chance() % 2;
   std::vector<float> scales(batch * p.groups * n, 1);
   std::vector<int8_t> zeros(scales.size());

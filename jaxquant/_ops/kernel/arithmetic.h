@@ -145,51 +145,6 @@ struct IntegerBytes {
   static JQ_INLINE Total Finish(Vec sum) { return sum; }
 };
 
-// For an instruction set whose byte product gives 16-bit sums of two neighbours, and saturates.
-// Two quads' products are added in 16 bits before they are widened, which saves a multiplication.
-// A quad of x that is too large for that is split into halves, which never are, and the second is
-// multiplied by itself. Under a min-max scale that is one or two quads in a hundred.
-template <class Isa>
-struct SplitBytes : IntegerBytes<Isa> {
-  using Vec = typename Isa::Ints;
-  using IntegerBytes<Isa>::IntegerBytes;
-  static constexpr int kPlanes = 1;
-  static constexpr bool kSplit = true;
-
-  JQ_INLINE void Spread(Vec quads, Vec planes[1]) const { planes[0] = quads ^ this->flip; }
-  static JQ_INLINE uint32_t Pack(const int8_t* x, int) { return Load<uint32_t>(x); }
-  static JQ_INLINE Vec Mac(Vec sum, Vec w, Vec x) { return Isa::MacSaturating(sum, w, x); }
-
-  static JQ_INLINE int32_t Code(uint32_t quad, int i) {
-    return static_cast<int32_t>(quad << (24 - 8 * i)) >> 24;
-  }
-  // Of the codes that meet in the lower or the upper 16 bits.
-  static JQ_INLINE int32_t Sum(uint32_t quad, int half) {
-    return Code(quad, 2 * half) + Code(quad, 2 * half + 1);
-  }
-  static JQ_INLINE int32_t Size(uint32_t quad, int half) {
-    return __builtin_abs(Code(quad, 2 * half)) + __builtin_abs(Code(quad, 2 * half + 1));
-  }
-  static JQ_INLINE bool Saturates(uint32_t quad) {
-    return (Sum(quad, 0) + 128u > 256) | (Sum(quad, 1) + 128u > 256);
-  }
-  // A sum starts from -127 times that of x, as if the codes ran from -127 to 128. It then ends
-  // within 16 bits unless x overflows here, and may wrap on the way.
-  static JQ_INLINE int32_t Start(uint32_t a, uint32_t b, int half) {
-    return -127 * (Sum(a, half) + Sum(b, half));
-  }
-  static JQ_INLINE bool Overflows(uint32_t a, uint32_t b) {
-    return (Size(a, 0) + Size(b, 0) > 255) | (Size(a, 1) + Size(b, 1) > 255);
-  }
-  static JQ_INLINE uint32_t Half(uint32_t quad) {
-    return (quad >> 1 & 0x7f7f7f7f) | (quad & 0x80808080);
-  }
-  static JQ_INLINE uint32_t Rest(uint32_t quad) {
-    const uint32_t half = Half(quad);
-    return ((half & 0x7f7f7f7f) + (quad & 0x01010101)) ^ (half & 0x80808080);
-  }
-};
-
 // The planes are the even codes and the odd ones, made unsigned. A sum covers at most kMaxSpan
 // codes before it is scaled, which lets AVX2 keep it in 16 bits.
 constexpr int64_t kMaxSpan = 32;

@@ -31,6 +31,8 @@ struct Avx2 {
   static JQ_INLINE Floats Permute(Floats v, Ints lanes) {
     return _mm256_permutevar8x32_ps(v, (Raw)lanes);
   }
+  // A bit for each lane that is not zero.
+  static JQ_INLINE uint32_t LanesSet(Ints v) { return _mm256_movemask_ps((__m256)(v != 0)); }
   // Within each 16-byte half.
   static JQ_INLINE Ints ShuffleBytes(Ints v, Ints bytes) {
     return (Ints)_mm256_shuffle_epi8((Raw)v, (Raw)bytes);

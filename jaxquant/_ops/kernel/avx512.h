@@ -33,6 +33,7 @@ struct Avx512 {
   static JQ_INLINE Floats Permute(Floats v, Ints lanes) {
     return (Floats)_mm512_permutexvar_epi32((Raw)lanes, (Raw)v);
   }
+  static JQ_INLINE uint32_t LanesSet(Ints v) { return _mm512_test_epi32_mask((Raw)v, (Raw)v); }
 
   // One vector holds all 16 levels, and a permute reads only the low four bits of a lane.
   struct Table {

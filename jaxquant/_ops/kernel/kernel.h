@@ -64,13 +64,15 @@ constexpr int64_t kStreamRows = 4, kFewRows = 48;
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 4096;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
+// Rows of x are prepared this many at a time, counting from the first; so are blocks cut.
+constexpr int64_t kPreparedRows = 4;
 constexpr size_t kScratchBytes = 1 << 20;
 // The longest row whose conversion, or whose groups' scales, fit in the scratch memory.
 constexpr int64_t kMaxConverted = 1 << 17;
 
 // `scratch` is kScratchBytes of 64-byte-aligned memory that no other thread is using.
 struct Kernel {
-  // Returns the number of quads that it split; see SplitBytes.
+  // Takes up to kPreparedRows rows from `row` on, and returns their number of rests; see split.h.
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
 };

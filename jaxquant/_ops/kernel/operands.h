@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "prefetch.h"
+#include "split.h"
 
 namespace jaxquant {
 namespace {
@@ -35,16 +36,37 @@ class Rows {
   int64_t stride() const { return stride_; }
   // To meet a streamed (n, k) weight, each plane of kLanes quads is kept together.
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
-  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
+  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from, or
+  // for SplitBytes, in a tile's first row, the masks of the weight.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
   // What a sum of 8-bit codes starts from.
   JQ_INLINE uint32_t* Last(int64_t row) const {
-    return Sums(row) + (A::kSplit ? quads_ / 2 : A::kGrouped * quads_);
+    return Sums(row) + (A::kSplit || A::kGrouped) * quads_;
   }
-  // For each quad that is split, its index and its second half. An index past the row ends them.
+  // The index and the codes of each quad that is split off. An index past the row ends them.
   JQ_INLINE uint32_t* Rests(int64_t row) const { return Last(row) + 1; }
 
-  int64_t Prepare(const Problem& p, int64_t row, void* scratch) const {
+  int64_t Prepare(const Problem& p, int64_t first, void* scratch) const {
+    const int64_t count = Min(kPreparedRows, p.m - first);
+    for (int64_t i = 0; i < count; ++i) PrepareRow(p, first + i, scratch);
+    int64_t rests = 0;
+    if constexpr (A::kSplit) {
+      static_assert(kDepthUnit / kCodes % Meeting<Isa>::kQuads == 0);
+      SplitRow rows[kPreparedRows];
+      for (int64_t i = 0; i < count; ++i) {
+        rows[i] = {Planes(first + i), Rests(first + i), Last(first + i)};
+      }
+      SplitTile<Isa>(rows, count, quads_, A(p).flip, Sums(first));
+      for (int64_t i = 0; i < count; ++i) {
+        *rows[i].rests = ~0u;
+        rests += (rows[i].rests - Rests(first + i)) / 2;
+      }
+    }
+    return rests;
+  }
+
+ private:
+  void PrepareRow(const Problem& p, int64_t row, void* scratch) const {
     const X* x = Converted(p, row, scratch);
     const int64_t whole = p.k / kDepthUnit * kDepthUnit;
     for (int64_t k = 0; k < whole; k += kDepthUnit) PrepareUnit(p, row, k, x + k);
@@ -58,40 +80,6 @@ class Rows {
       for (int64_t k = 0, end = p.k; k < end; ++k) sum -= x[k];
       *Last(row) = sum * 128 * Isa::kUnsignedCodes;
     }
-    if constexpr (A::kSplit) return Split(row);
-    return 0;
-  }
-
- private:
-  // Halves the quads that need it, and returns their number.
-  int64_t Split(int64_t row) const {
-    static_assert(kDepthUnit / kCodes == 32);  // Rows are padded to whole turns of this loop.
-    uint32_t* rests = Rests(row);
-    uint32_t started = 0;
-    for (int64_t first = 0; first < quads_; first += 32) {
-      uint32_t* __restrict quads = Planes(row) + first;
-      uint32_t* __restrict starts = Sums(row) + first / 2;
-      uint32_t given[32], splits = 0;
-      std::memcpy(given, quads, sizeof given);
-      for (int i = 0; i < 16; ++i) {
-        uint32_t a = given[2 * i], b = given[2 * i + 1];
-        const uint32_t both = A::Overflows(a, b);
-        const uint32_t split_a = both | A::Saturates(a), split_b = both | A::Saturates(b);
-        quads[2 * i] = a ^= (a ^ A::Half(a)) & -split_a;
-        quads[2 * i + 1] = b ^= (b ^ A::Half(b)) & -split_b;
-        splits |= (split_a | split_b << 1) << 2 * i;
-        const int32_t low = A::Start(a, b, 0), high = A::Start(a, b, 1);
-        starts[i] = Isa::StartSmall(low, high);
-        started += low + high;
-      }
-      for (; splits; splits &= splits - 1) {
-        const int q = __builtin_ctz(splits);
-        *rests++ = first + q, *rests++ = A::Rest(given[q]);
-      }
-    }
-    *rests = ~0u;
-    *Last(row) -= started;
-    return (rests - Rests(row)) / 2;
   }
 
   const X* Converted(const Problem& p, int64_t row, void* scratch) const {

@@ -15,10 +15,11 @@ struct Panels : Unpacker<Isa, A> {
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
-  // SplitBytes needs registers for its 16-bit sums.
-  static constexpr int kTileRows = A::kSplit ? 4 : 6;
+  // SplitBytes needs registers for its 16-bit sums, and chooses signs for the rows of a tile.
+  static constexpr int kTileRows = A::kSplit ? kPreparedRows : 6;
   static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
   static constexpr int kPackingRows = kStreamRows;  // A block that comes here has more.
+  static_assert(!A::kSplit || kPackingRows == kTileRows);
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
@@ -75,7 +76,7 @@ struct Panels : Unpacker<Isa, A> {
         const bool packs = fused && row == 0;
         rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
         const Work work{x_.Planes(row) + panel.first * kPlanes,
-                        x_.Sums(row) + panel.first / span_,
+                        x_.Sums(row) + (A::kSplit ? panel.first : panel.first / span_),
                         x_.stride(),
                         steps,
                         span_ * kPlanes,
@@ -115,13 +116,15 @@ struct Panels : Unpacker<Isa, A> {
   // Multiplies what SplitBytes left of one row of x. `rests` follows the panels down its list.
   JQ_INLINE void AddRests(const Panel& panel, const uint32_t*& rests, Total* row_totals) const {
     const int64_t strip = panel.At(0, kTileVecs), tile = TotalAt(0, kTileVecs);
+    const A arithmetic = arithmetic_;
     while (*rests < panel.first) rests += 2;
     for (const uint32_t* rest = rests; *rest < panel.first + panel.quads; rest += 2) {
       const Vec x = Splat(rest + 1), *w = panel.planes + (*rest - panel.first) * kTileVecs;
       Total* totals = row_totals;
       for (int64_t v = 0; v < panel.vecs; v += 4) {
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
-          totals[Beside(j, tile)] = A::Mac(totals[Beside(j, tile)], w[Beside(j, strip)], x);
+          Total& total = totals[Beside(j, tile)];
+          total = arithmetic.AddRest(total, w[Beside(j, strip)], x);
         }
         w += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
       }
@@ -206,7 +209,7 @@ struct Panels : Unpacker<Isa, A> {
     do {
       before_turn(s);
       if constexpr (A::kSplit) {
-        JQ_UNROLL for (int m = 0; m < M; ++m) TwoSteps(work, m, s, sums[m]);
+        TwoSteps<M>(work, s, sums);
       } else {
         JQ_UNROLL for (int i = 0; i < kTurn; ++i) {
           JQ_UNROLL for (int m = 0; m < M; ++m) Step(work, m, s + i, sums[m]);
@@ -233,16 +236,23 @@ struct Panels : Unpacker<Isa, A> {
     }
   }
 
-  // See SplitBytes.
-  static JQ_INLINE void TwoSteps(const Work& work, int m, uint64_t s, Vec sums[kTileVecs]) {
-    const uint32_t* x = work.x + m * work.x_stride + s;
-    const Vec start = Splat(work.starts + m * work.x_stride + s / 2), first = Splat(x);
-    const Vec* w = work.strip + s * kTileVecs;
-    Vec pairs[kTileVecs];
-    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) pairs[j] = Isa::StartPair(start, w[j], first);
-    const Vec second = Splat(x + 1);
-    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
-      sums[j] = Isa::EndPair(sums[j], pairs[j], w[kTileVecs + j], second);
+  // See split.h.
+  template <int M>
+  static JQ_INLINE void TwoSteps(const Work& work, int64_t s, Vec sums[M][kTileVecs]) {
+    Vec w[2][kTileVecs];
+    JQ_UNROLL for (int i = 0; i < 2; ++i) {
+      const Vec mask = Splat(work.starts + s + i), *codes = work.strip + (s + i) * kTileVecs;
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) w[i][j] = codes[j] ^ mask;
+    }
+    JQ_UNROLL for (int m = 0; m < M; ++m) {
+      const uint32_t* x = work.x + m * work.x_stride + s;
+      const Vec first = Splat(x);
+      Vec pairs[kTileVecs];
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
+      const Vec second = Splat(x + 1);
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+        sums[m][j] = Isa::EndPair(sums[m][j], pairs[j], w[1][j], second);
+      }
     }
   }
 };

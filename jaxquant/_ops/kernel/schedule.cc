@@ -19,7 +19,7 @@ constexpr int64_t kWeightsPerThread = 1 << 18, kValuesPerThread = 1 << 15;
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
 
-// A task for each row of x.
+// A task for each row of x, or tile of rows.
 Stage RowTasks(int64_t rows, int64_t length) {
   return {rows, CeilDiv(kValuesPerThread / 4, length)};
 }
@@ -78,7 +78,9 @@ struct Tiling {
   Tiling(const Problem& p, int64_t batch, int64_t most_threads) {
     const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
     threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, most_threads);
-    rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 6), row_blocks = CeilDiv(p.m, rows);
+    // A tile has six rows, or kPreparedRows.
+    rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 3 * kPreparedRows),
+    row_blocks = CeilDiv(p.m, rows);
 
     // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
     // on the shape alone, which keeps float sums the same for any number of threads.
@@ -112,10 +114,10 @@ struct Tiling {
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
   AskForHugePages(p.out, batch * p.m * p.n * 4);
-  // Eight values take at most 10 words as floats, and 7 as codes that are all split. A row is an
-  // odd number of cache lines, so that rows do not share cache sets.
+  // Eight values take at most 10 words, as floats or as codes with rests. A row is an odd number of
+  // cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);
-  p.row_words = (CeilDiv(padded / 8 * (p.integer ? 7 : 10) + 2, 16) | 1) * 16;
+  p.row_words = (CeilDiv(padded / 8 * 10 + 2, 16) | 1) * 16;
   const Workspace prepared(batch * p.m * p.row_words * 4);
   p.rows = static_cast<uint32_t*>(prepared.get());
   const bool quantizes = p.integer && p.x_type != Type::kInt8, whole_sums = p.integer && !p.levels;
@@ -126,14 +128,15 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const int64_t parts = t.parts, size = p.m * p.n;
   const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
 
-  const auto prepare = [&](int64_t row, int64_t count, bool crowded) {
-    int64_t splits = 0;
-    for (; count--; ++row) {
-      Problem own = Nth(p, row / p.m);
+  const int64_t tiles = CeilDiv(p.m, kPreparedRows), tile_values = CeilDiv(p.m * p.k, tiles);
+  const auto prepare = [&](int64_t tile, int64_t count, bool crowded) {
+    int64_t rests = 0;
+    for (; count--; ++tile) {
+      Problem own = Nth(p, tile / tiles);
       own.crowded = crowded;
-      splits += kernel.prepare(own, row % p.m, Scratch());
+      rests += kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
     }
-    return splits;
+    return rests;
   };
   const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
@@ -150,15 +153,15 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     if (parts == 1) apply_scales(own, block);
   };
   // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
-  const Stage each_row = RowTasks(batch * p.m, p.k);
-  const std::array stages{each_row, each_row, Stage{t.tasks, t.pieces}};
-  const int64_t threads = std::max(t.threads, RowThreads(batch * p.m, p.k, pool));
-  std::atomic<int64_t> splits{0};
+  const Stage each_tile = RowTasks(batch * tiles, tile_values);
+  const std::array stages{each_tile, each_tile, Stage{t.tasks, t.pieces}};
+  const int64_t threads = std::max(t.threads, RowThreads(batch * tiles, tile_values, pool));
+  std::atomic<int64_t> rests{0};
   // With more rows, the operations between two products may need the pool themselves.
   const Pool helpers = Standby<>::Before(pool, p.m == 1);
   Share(helpers, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
-    const bool crowded = stage > 0 && splits > batch * p.m * p.k / 32;
-    if (stage == 0) splits += prepare(task, count, false);
+    const bool crowded = stage > 0 && rests > batch * p.m * p.k / 32;
+    if (stage == 0) rests += prepare(task, count, false);
     if (stage == 1 && crowded) prepare(task, count, true);
     if (stage == 2) multiply(task, count, crowded);
   });

@@ -30,7 +30,7 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
-  // Three instructions for Mac's four; see SplitBytes.
+  // Three instructions for Mac's four; see split.h.
   static JQ_INLINE Ints MacSaturating(Ints sum, Ints w, Ints x) {
     Ints product;
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
@@ -39,10 +39,10 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
-  // Two steps of it, with one widening. `start` holds two 16-bit sums, as StartSmall gives them.
-  static JQ_INLINE Ints StartPair(Ints start, Ints w, Ints x) {
+  // Two steps of it, with one widening.
+  static JQ_INLINE Ints StartPair(Ints w, Ints x) {
     Ints pair;
-    asm("vpmaddubsw %2, %1, %0\n\tvpaddw %3, %0, %0" : "=&v"(pair) : "v"(w), "v"(x), "v"(start));
+    asm("vpmaddubsw %2, %1, %0" : "=v"(pair) : "v"(w), "v"(x));
     return pair;
   }
   static JQ_INLINE Ints EndPair(Ints sum, Ints pair, Ints w, Ints x) {
