@@ -20,7 +20,8 @@ constexpr bool InOrder(int64_t m) {
   return !A::kInteger && !A::kGrouped && m <= 2;
 }
 
-// A prepared row holds its Planes, Sums, Last and Rests, in that order.
+// A prepared row holds its Planes, Sums and Last, in that order. For SplitBytes it has no Sums, and
+// after all the rows come each tile's Masks and Rests.
 template <class Isa, class A>
 class Rows {
   using Word = typename A::Word;
@@ -29,40 +30,32 @@ class Rows {
 
  public:
   Rows(const Problem& p, int64_t first)
-      : words_(p.rows + first * p.row_words),
-        stride_(p.row_words),
-        quads_(CeilDiv(p.k, kDepthUnit) * kDepthUnit / kCodes) {}
+      : quads_(CeilDiv(p.k, kDepthUnit) * kDepthUnit / kCodes),
+        stride_(A::kSplit ? quads_ + 16 : p.row_words),
+        spare_(p.row_words - stride_),
+        words_(p.rows + first * stride_),
+        masks_(p.rows + p.m * stride_ + first * spare_) {}
 
   int64_t stride() const { return stride_; }
   // To meet a streamed (n, k) weight, each plane of kLanes quads is kept together.
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
-  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from, or
-  // for SplitBytes, in a tile's first row, the masks of the weight.
+  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
   // What a sum of 8-bit codes starts from.
-  JQ_INLINE uint32_t* Last(int64_t row) const {
-    return Sums(row) + (A::kSplit || A::kGrouped) * quads_;
-  }
-  // The index and the codes of each quad that is split off. An index past the row ends them.
-  JQ_INLINE uint32_t* Rests(int64_t row) const { return Last(row) + 1; }
+  JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
+  // Of the tile that starts at `row`; see SplitTile.
+  JQ_INLINE uint32_t* Masks(int64_t row) const { return masks_ + row * spare_; }
+  JQ_INLINE Rest* Rests(int64_t row) const { return reinterpret_cast<Rest*>(Masks(row) + quads_); }
 
   int64_t Prepare(const Problem& p, int64_t first, void* scratch) const {
     const int64_t count = Min(kPreparedRows, p.m - first);
     for (int64_t i = 0; i < count; ++i) PrepareRow(p, first + i, scratch);
-    int64_t rests = 0;
     if constexpr (A::kSplit) {
       static_assert(kDepthUnit / kCodes % Meeting<Isa>::kQuads == 0);
-      SplitRow rows[kPreparedRows];
-      for (int64_t i = 0; i < count; ++i) {
-        rows[i] = {Planes(first + i), Rests(first + i), Last(first + i)};
-      }
-      SplitTile<Isa>(rows, count, quads_, A(p).flip, Sums(first));
-      for (int64_t i = 0; i < count; ++i) {
-        *rows[i].rests = ~0u;
-        rests += (rows[i].rests - Rests(first + i)) / 2;
-      }
+      Rest* rests = Rests(first);
+      return SplitTile<Isa>(Planes(first), count, stride_, quads_, A(p).flip, Masks(first), rests) - rests;
     }
-    return rests;
+    return 0;
   }
 
  private:
@@ -143,8 +136,8 @@ class Rows {
     }
   }
 
-  uint32_t* words_;
-  int64_t stride_, quads_;
+  int64_t quads_, stride_, spare_;
+  uint32_t *words_, *masks_;
 };
 
 // Reads no more than `valid` bytes. What fills the rest meets a zero of x, or lands in a column

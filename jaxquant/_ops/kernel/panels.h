@@ -56,7 +56,7 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t fetching = few ? 0 : Max(CeilDiv(rows_, kTileRows) - 2, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
                w_stride_, fetching_, pace);
-    const uint32_t* rests[A::kSplit ? kMaxRows : 1];
+    const Rest* rests[A::kSplit ? kMaxRows / kTileRows : 1];
     for (int64_t unit = 0; unit < across * down; ++unit) {
       panel.first = (transposed_ ? unit % down : unit / across) * quads;
       panel.col = (transposed_ ? unit / down : unit % across) * width;
@@ -76,7 +76,7 @@ struct Panels : Unpacker<Isa, A> {
         const bool packs = fused && row == 0;
         rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
         const Work work{x_.Planes(row) + panel.first * kPlanes,
-                        x_.Sums(row) + (A::kSplit ? panel.first : panel.first / span_),
+                        A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
                         x_.stride(),
                         steps,
                         span_ * kPlanes,
@@ -93,10 +93,8 @@ struct Panels : Unpacker<Isa, A> {
           PackingTiles(work, w_ + 4 * panel.first * w_stride_ + panel.col, next);
         }
         if constexpr (A::kSplit) {
-          for (int64_t i = row; i < row + rows; ++i) {
-            if (panel.first == 0) rests[i] = x_.Rests(i);
-            AddRests(panel, rests[i], totals + TotalAt(i, panel.col / kLanes));
-          }
+          if (panel.first == 0) rests[pass] = x_.Rests(row);
+          AddRests(panel, rests[pass], work.totals);
         }
       }
     }
@@ -113,14 +111,18 @@ struct Panels : Unpacker<Isa, A> {
     }
   }
 
-  // Multiplies what SplitBytes left of one row of x. `rests` follows the panels down its list.
-  JQ_INLINE void AddRests(const Panel& panel, const uint32_t*& rests, Total* row_totals) const {
+  // Multiplies what was split off a tile's rows. `rests` follows the panels down their list.
+  JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, Total* tile_totals) const {
     const int64_t strip = panel.At(0, kTileVecs), tile = TotalAt(0, kTileVecs);
     const A arithmetic = arithmetic_;
-    while (*rests < panel.first) rests += 2;
-    for (const uint32_t* rest = rests; *rest < panel.first + panel.quads; rest += 2) {
-      const Vec x = Splat(rest + 1), *w = panel.planes + (*rest - panel.first) * kTileVecs;
-      Total* totals = row_totals;
+    constexpr int64_t kUnordered = Meeting<Isa>::kQuads;
+    const int64_t end = CeilDiv(panel.first + panel.quads, kUnordered) * kUnordered;
+    while (rests->quad < (panel.first & -kUnordered)) ++rests;
+    for (const Rest* rest = rests; rest->quad < end; ++rest) {
+      const int64_t step = rest->quad - panel.first;
+      if (step < 0 || step >= panel.quads) continue;
+      const Vec x = Splat(&rest->codes), *w = panel.planes + step * kTileVecs;
+      Total* totals = tile_totals + rest->row * kTileVecs;
       for (int64_t v = 0; v < panel.vecs; v += 4) {
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
           Total& total = totals[Beside(j, tile)];

@@ -114,10 +114,10 @@ struct Tiling {
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
   AskForHugePages(p.out, batch * p.m * p.n * 4);
-  // Eight values take at most 10 words, as floats or as codes with rests. A row is an odd number of
-  // cache lines, so that rows do not share cache sets.
+  // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is an
+  // odd number of cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);
-  p.row_words = (CeilDiv(padded / 8 * 10 + 2, 16) | 1) * 16;
+  p.row_words = (CeilDiv(padded / 8 * (p.integer ? 12 : 10) + 18, 16) | 1) * 16;
   const Workspace prepared(batch * p.m * p.row_words * 4);
   p.rows = static_cast<uint32_t*>(prepared.get());
   const bool quantizes = p.integer && p.x_type != Type::kInt8, whole_sums = p.integer && !p.levels;

@@ -27,36 +27,32 @@ struct SplitBytes : IntegerBytes<Isa> {
   }
 };
 
-// One row of x while it is split.
-struct SplitRow {
-  uint32_t *quads, *rests, *start;
-
-  // Makes the pair at `at` fit under any signs. It gives at most three rests.
-  void Relieve(uint32_t at) {
-    const uint32_t large = at + (Size(quads[at + 1]) > Size(quads[at])), small = large ^ 1;
-    if (Saturates(quads[large])) Halve(large);
-    *rests++ = large, *rests++ = quads[large], quads[large] = 0;
-    if (Size(quads[small]) > 127) Halve(small);
-  }
-
- private:
-  static int32_t Code(uint32_t quad, int i) {
-    return static_cast<int32_t>(quad << (24 - 8 * i)) >> 24;
-  }
-  static int32_t Size(uint32_t quad) {
-    const auto size = [quad](int i) { return __builtin_abs(Code(quad, i)); };
-    return Max(size(0) + size(1), size(2) + size(3));
-  }
-  static bool Saturates(uint32_t quad) {
-    const auto sum = [quad](int i) { return __builtin_abs(Code(quad, i) + Code(quad, i + 1)); };
-    return Max(sum(0), sum(2)) > 128;
-  }
-  void Halve(uint32_t at) {
-    const uint32_t quad = quads[at], half = (quad >> 1 & 0x7f7f7f7f) | (quad & 0x80808080);
-    quads[at] = half, *rests++ = at;
-    *rests++ = ((half & 0x7f7f7f7f) + (quad & 0x01010101)) ^ (half & 0x80808080);
-  }
+struct Rest {
+  uint32_t quad : 30, row : 2;  // Of its tile
+  uint32_t codes;
 };
+constexpr Rest kLastRest{(1 << 30) - 1, 0, 0};
+static_assert(kPreparedRows == 4);
+
+JQ_INLINE int32_t Code(uint32_t quad, int i) {
+  return static_cast<int32_t>(quad << (24 - 8 * i)) >> 24;
+}
+
+// Takes a rest from the larger quad of the pair at `at`: all of it, or half if all would saturate
+// even by itself. Four of these leave nothing.
+JQ_INLINE Rest TakeRest(uint32_t* quads, uint32_t at, uint32_t row) {
+  const auto size = [](uint32_t quad) {
+    const auto abs = [quad](int i) { return __builtin_abs(Code(quad, i)); };
+    return Max(abs(0) + abs(1), abs(2) + abs(3));
+  };
+  at += size(quads[at + 1]) > size(quads[at]);
+  const uint32_t quad = quads[at], half = (quad >> 1 & 0x7f7f7f7f) | (quad & 0x80808080);
+  const auto sum = [quad](int i) { return __builtin_abs(Code(quad, i) + Code(quad, i + 1)); };
+  const bool saturates = Max(sum(0), sum(2)) > 128;
+  const uint32_t other = ((half & 0x7f7f7f7f) + (quad & 0x01010101)) ^ (half & 0x80808080);
+  quads[at] = saturates ? half : 0;
+  return {at, row, saturates ? other : quad};
+}
 
 // The codes of two vectors of quads, with a lane for each 16-bit sum that they meet in.
 template <class Isa>
@@ -82,6 +78,9 @@ struct Meeting {
     Trade(a, b);
     Store(quads, (Ints)a ^ flip), Store(quads + kLanes, (Ints)b ^ flip);
   }
+
+  // The first quad of the pair whose two sums lie in this 32-bit lane.
+  static JQ_INLINE int PairIn(int lane) { return lane / 2 * 2 + lane % 2 * kLanes; }
 
   // -1 for the codes that each lane's choice negates. Negating all four would change nothing.
   static JQ_INLINE Meeting Signs(Shorts choice) {
@@ -113,10 +112,12 @@ struct Meeting {
   }
 };
 
-// Rewrites the rows of a tile, and gives for each quad the mask that turns its stored weights into
-// those that they are now to meet. `length` is a multiple of Meeting::kQuads.
+// Rewrites a tile's rows: `length` quads each, and then what their sums start from. Writes for each
+// quad the mask that turns its stored weights into those that it is now to meet. Writes the rests,
+// in order but for those of one Meeting, and returns their end.
 template <class Isa>
-void SplitTile(SplitRow* rows, int64_t count, int64_t length, uint32_t flip, uint32_t* masks) {
+Rest* SplitTile(uint32_t* rows, int64_t count, int64_t stride, int64_t length, uint32_t flip,
+                uint32_t* masks, Rest* rests) {
   using M = Meeting<Isa>;
   using Shorts = typename M::Shorts;
   typename Isa::Ints negated[kPreparedRows] = {};
@@ -124,7 +125,7 @@ void SplitTile(SplitRow* rows, int64_t count, int64_t length, uint32_t flip, uin
     Shorts scores[8];  // Eight times the rows that overflow, plus the choice
     JQ_UNROLL for (int16_t choice = 0; choice < 8; ++choice) scores[choice] = choice + Shorts{};
     for (int64_t r = 0; r < count; ++r) {
-      const M x = M::Of(rows[r].quads + first);
+      const M x = M::Of(rows + r * stride + first);
       JQ_UNROLL for (int16_t choice = 0; choice < 8; ++choice) {
         scores[choice] += x.Overflows(M::Signs(choice + Shorts{})) & 8;
       }
@@ -135,12 +136,10 @@ void SplitTile(SplitRow* rows, int64_t count, int64_t length, uint32_t flip, uin
     signs.Write(masks + first, flip);
 
     for (int64_t r = 0; r < count; ++r) {
-      uint32_t* quads = rows[r].quads + first;
-      // Pair i has the lanes of word 2i, or in the second vector, of word 2i + 1.
-      const uint64_t overflows = Isa::LanesSet((typename Isa::Ints)M::Of(quads).Overflows(signs));
-      JQ_UNROLL for (int second = 0; second < 2; ++second) {
-        for (uint64_t left = overflows >> second & 0x5555; left; left &= left - 1) {
-          rows[r].Relieve(first + second * M::kLanes + __builtin_ctzll(left));
+      uint32_t *row = rows + r * stride, *quads = row + first;
+      while (uint32_t lanes = Isa::LanesSet((typename Isa::Ints)M::Of(quads).Overflows(signs))) {
+        for (; lanes; lanes &= lanes - 1) {
+          *rests++ = TakeRest(row, first + M::PairIn(__builtin_ctz(lanes)), r);
         }
       }
       const M x = M::Of(quads).Negated(signs);
@@ -152,8 +151,10 @@ void SplitTile(SplitRow* rows, int64_t count, int64_t length, uint32_t flip, uin
   }
   // (255 - w) * -x is w * x + 255 * -x.
   for (int64_t r = 0; r < count; ++r) {
-    for (int i = 0; i < M::kLanes; ++i) *rows[r].start -= 255 * negated[r][i];
+    for (int i = 0; i < M::kLanes; ++i) rows[r * stride + length] -= 255 * negated[r][i];
   }
+  *rests = kLastRest;
+  return rests;
 }
 
 }  // namespace
