@@ -53,7 +53,8 @@ class Rows {
     if constexpr (A::kSplit) {
       static_assert(kDepthUnit / kCodes % Meeting<Isa>::kQuads == 0);
       Rest* rests = Rests(first);
-      return SplitTile<Isa>(Planes(first), count, stride_, quads_, A(p).flip, Masks(first), rests) - rests;
+      return SplitTile<Isa>(Planes(first), count, stride_, quads_, A(p).flip, Masks(first), rests) -
+             rests;
     }
     return 0;
   }

@@ -41,7 +41,9 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t quads = !few          ? kSteps / kPlanes
                           : transposed_ ? Max(16, kStripSteps / kPlanes)
                                         : Min(16, 64 / kPlanes);
-    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kStripSteps / 4 / kPlanes);
+    // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
+    constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
+    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kRun);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_, quads),
                   width = vecs * kLanes;
     Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
@@ -75,17 +77,18 @@ struct Panels : Unpacker<Isa, A> {
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
         rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
-        const Work work{x_.Planes(row) + panel.first * kPlanes,
-                        A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
-                        x_.stride(),
-                        steps,
-                        span_ * kPlanes,
-                        panel.vecs / kTileVecs,
-                        panel.At(0, kTileVecs),
-                        TotalAt(0, kTileVecs),
-                        panel.planes,
-                        panel.scales,
-                        totals + TotalAt(row, panel.col / kLanes)};
+        const Work work{
+            x_.Planes(row) + panel.first * kPlanes,
+            A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
+            x_.stride(),
+            steps,
+            span_ * kPlanes,
+            panel.vecs / kTileVecs,
+            panel.At(0, kTileVecs),
+            TotalAt(0, kTileVecs),
+            panel.planes,
+            panel.scales,
+            totals + TotalAt(row, panel.col / kLanes)};
         if (!packs) {
           pass >= fetching&& pass < fetching + 2 ? Tiles<kTileRows, true>(rows, work, next)
                                                  : Tiles<kTileRows, false>(rows, work, next);
@@ -203,10 +206,13 @@ struct Panels : Unpacker<Isa, A> {
   template <int M, class BeforeTurn>
   static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span,
                              const BeforeTurn& before_turn) {
+    // SplitBytes is short of time for additions, so its sums go on from the totals.
     Vec sums[M][kTileVecs];
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) sums[m][j] = start;
+      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+        sums[m][j] = A::kSplit ? (Vec)work.totals[m * kTileVecs + j] : start;
+      }
     }
     do {
       before_turn(s);
@@ -222,7 +228,8 @@ struct Panels : Unpacker<Isa, A> {
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Total sum = A::Finish(sums[m][j]);
         if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
-        work.totals[m * kTileVecs + j] += sum;
+        Total& total = work.totals[m * kTileVecs + j];
+        total = A::kSplit ? sum : total + sum;
       }
     }
   }

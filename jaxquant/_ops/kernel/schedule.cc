@@ -114,8 +114,8 @@ struct Tiling {
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
   AskForHugePages(p.out, batch * p.m * p.n * 4);
-  // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is an
-  // odd number of cache lines, so that rows do not share cache sets.
+  // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is
+  // an odd number of cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);
   p.row_words = (CeilDiv(padded / 8 * (p.integer ? 12 : 10) + 18, 16) | 1) * 16;
   const Workspace prepared(batch * p.m * p.row_words * 4);
@@ -129,14 +129,10 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
 
   const int64_t tiles = CeilDiv(p.m, kPreparedRows), tile_values = CeilDiv(p.m * p.k, tiles);
-  const auto prepare = [&](int64_t tile, int64_t count, bool crowded) {
-    int64_t rests = 0;
-    for (; count--; ++tile) {
-      Problem own = Nth(p, tile / tiles);
-      own.crowded = crowded;
-      rests += kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
-    }
-    return rests;
+  const auto prepare = [&](int64_t tile, bool crowded) {
+    Problem own = Nth(p, tile / tiles);
+    own.crowded = crowded;
+    return kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
   };
   const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
@@ -157,13 +153,15 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const std::array stages{each_tile, each_tile, Stage{t.tasks, t.pieces}};
   const int64_t threads = std::max(t.threads, RowThreads(batch * tiles, tile_values, pool));
   std::atomic<int64_t> rests{0};
+  const auto crowded = [&] { return rests > batch * p.m * p.k / 32; };
   // With more rows, the operations between two products may need the pool themselves.
   const Pool helpers = Standby<>::Before(pool, p.m == 1);
   Share(helpers, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
-    const bool crowded = stage > 0 && rests > batch * p.m * p.k / 32;
-    if (stage == 0) rests += prepare(task, count, false);
-    if (stage == 1 && crowded) prepare(task, count, true);
-    if (stage == 2) multiply(task, count, crowded);
+    if (stage == 2) return multiply(task, count, crowded());
+    for (int64_t tile = task; tile < task + count; ++tile) {
+      if (stage == 0 && !crowded()) rests += prepare(tile, false);
+      if (stage == 1 && crowded()) prepare(tile, true);
+    }
   });
   if (parts == 1) return;
   (whole_sums ? AddParts<uint32_t> : AddParts<float>)(p.out, partial.get(), parts - 1, size);
