@@ -45,6 +45,23 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(kernel MODULE ${src}/handler.cc ${src}/schedule.cc ${src}/quantize_rows.cc ${sources})
+
+# Left out where the compiler or its assembler is too old for it.
+macro(add_optional_source name macro_name instruction)
+  string(JOIN " " CMAKE_REQUIRED_FLAGS ${ARGN})
+  check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" builds_${name})
+  unset(CMAKE_REQUIRED_FLAGS)
+  if(builds_${name})
+    target_sources(kernel PRIVATE ${src}/${name}.cc)
+    target_compile_definitions(kernel PRIVATE ${macro_name})
+    set_source_files_properties(${src}/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  endif()
+endmacro()
+include(CheckCXXSourceCompiles)
+if(avx512_flags AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_optional_source(amx JQ_AMX tilerelease ${avx512_flags} -mavx512vnni -mamx-tile -mamx-int8)
+endif()
+
 target_include_directories(kernel SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_compile_features(kernel PRIVATE cxx_std_17)
 target_compile_options(kernel PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "cpu.h"
 #include "schedule.h"
 
 using namespace jaxquant;
@@ -114,9 +115,14 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
 
 int main() {
   int wrong = 0, products = 0;
+  const bool amx = std::string_view(NAME) == "amx";
+#ifdef JQ_AMX
+  if (!MayUseAmx()) return 1;
+#endif
   const auto check = [&](int64_t m, int64_t k, int64_t n) {
+    if (amx && m <= kStreamRows) return;
     for (int variant = 0; variant < 8; ++variant, ++products) {
-      wrong += CountWrong(m, k, n, variant & 1, variant & 2, variant & 4);
+      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, amx || variant & 4);
     }
   };
   for (int m : {1, 2, 3, 4, 5, 13}) {
@@ -127,5 +133,9 @@ int main() {
   // Each crosses the edge of a block, a panel or a thread's share.
   check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
       check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
+  if (amx) {
+    check(32, 1100, 300), check(33, 4163, 35), check(48, 70, 2051), check(384, 5, 256);
+    check(12289, 3, 2);  // Its last block has one row.
+  }
   std::printf("%d wrong sums in %d products\n", wrong, products);
 }

@@ -18,13 +18,12 @@ from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.quantize_rows import quantize_rows
 
-HERE = pathlib.Path(__file__).parent
 CAN_BUILD = platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")
 # (batch, m, k, n): around every tile, panel and thread boundary.
 SHAPES = [
     *[(1, 1, 1, 1), (1, 1, 5, 3), (1, 2, 33, 65), (3, 3, 127, 31), (1, 4, 1001, 777)],
     *[(1, 1, 391, 4099), (1, 2, 16391, 9), (1, 5, 3, 17), (2, 7, 259, 257), (1, 13, 1031, 530)],
-    *[(1, 389, 67, 71), (1, 17, 263, 4001)],
+    *[(1, 389, 67, 71), (1, 17, 263, 4001), (2, 35, 4163, 45), (1, 97, 1100, 300)],
 ]
 
 
@@ -95,6 +94,26 @@ def test_an_install_with_a_compiler_has_every_kernel_that_the_cpu_can_run():
     flags = pathlib.Path("/proc/cpuinfo").read_text().split()
     expected = [name for name in ("avx512_vnni", "avx2") if name in flags]
     assert native.available_kernels() == (*expected, "portable"), "run pip install again"
+
+
+@pytest.mark.skipif(not CAN_BUILD, reason="the native kernel cannot be built here")
+def test_amx_is_asked_for_by_the_first_product_that_suits_it():
+    if "amx_int8" not in pathlib.Path("/proc/cpuinfo").read_text().split():
+        pytest.skip("needs AMX")
+    script = """
+import ctypes, numpy as np
+from jaxquant._array.formats import FORMATS
+from jaxquant._ops import code_dot, portable
+for rows in (4, 64):
+    x, w = np.ones((1, rows, 512), np.int8), np.ones((1, 512, 512), np.int8)
+    sums = np.asarray(code_dot.code_dot(x, w, layout=portable.Layout(FORMATS["int8"], False)))
+    permitted = ctypes.c_uint64()
+    ctypes.CDLL(None).syscall(158, 0x1022, ctypes.byref(permitted))  # ARCH_GET_XCOMP_PERM
+    print(*np.unique(sums), permitted.value >> 18 & 1)
+"""
+    env = {**os.environ, "JAXQUANT_CPU_KERNEL": "", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
+    assert done.stdout.splitlines() == ["512 0", "512 1"], done.stderr
 
 
 GROUPED = {
@@ -219,67 +238,3 @@ for rows in (1, 2):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
     assert done.stdout.split() == ["254.0", "portable", "508.0", "portable"]
     assert done.stderr.count("portable CPU path") == 1
-
-
-X86 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-
-
-@pytest.mark.once
-@pytest.mark.skipif(not CAN_BUILD, reason="needs g++ on x86-64 Linux")
-@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512_vnni", "neon"])
-def test_kernels_are_exact_under_sanitizers_and_emulation(name, tmp_path):
-    compiler, flags, runner, env = "g++", [*X86, *SANITIZERS], [], None
-    if "avx2" not in native.available_kernels():
-        pytest.skip("needs AVX2")
-    if name == "neon":
-        compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-        if not (shutil.which(compiler) and shutil.which(runner[0])):
-            pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
-        flags, env = (
-            ["-march=armv8.2-a+dotprod", *SANITIZERS],
-            {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]},
-        )
-    elif name == "avx512":
-        if "avx512bw" not in pathlib.Path("/proc/cpuinfo").read_text():
-            pytest.skip("needs AVX-512")
-        flags += AVX512
-    elif name == "avx512_vnni" and name in native.available_kernels():
-        flags += [*AVX512, "-mavx512vnni"]
-    elif name == "avx512_vnni":
-        if not pathlib.Path("/usr/include/simde").is_dir():
-            pytest.skip("needs AVX-512 VNNI, or SIMDe (libsimde-dev) to emulate it")
-        flags += ["-include", HERE / "emulate_avx512.h"]
-    folder = HERE.parents[1] / "jaxquant/_ops/kernel"
-    sources = [folder / f"{stem}.cc" for stem in (name, "schedule", "quantize_rows")]
-    symbol = "k" + name.title().replace("_", "")
-    command = [compiler, "-std=c++17", "-Og", "-w", "-Wno-psabi", "-pthread", f"-I{folder}", *flags]
-    command += [f"-DKERNEL={symbol}", *sources, HERE / "check_kernel.cc", "-o", tmp_path / "check"]
-    subprocess.run(command, check=True)
-    done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
-    assert (done.stdout, done.stderr) == ("0 wrong sums in 1216 products\n", "")
-
-
-def output_of(source, tmp_path):
-    if not CAN_BUILD:
-        pytest.skip("needs g++ on x86-64 Linux")
-    folder = HERE.parents[1] / "jaxquant/_ops/kernel"
-    command = ["g++", "-std=c++17", "-pthread", f"-I{folder}", *SANITIZERS, HERE / source]
-    subprocess.run([*command, "-o", tmp_path / "check"], check=True)
-    done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
-
-
-def test_threads_take_each_task_once_and_in_the_order_of_its_stage(tmp_path):
-    assert output_of("check_team.cc", tmp_path) == ["0 faults in 1000 jobs"]
-
-
-def test_a_helper_on_standby_spares_a_waking_and_a_backlog_waits_only_once(tmp_path):
-    assert output_of("check_standby.cc", tmp_path) == [
-        "leaves: 1 done, 1 woken, 0 readings",
-        "stays: 1 done, 1 woken, 3 readings",
-        "backlog: 1000 done, 1000 woken, 3 readings",
-        "relay: 10 done, 1 woken, 9 readings",
-    ]

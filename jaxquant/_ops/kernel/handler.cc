@@ -3,13 +3,7 @@
 #include <string_view>
 #include <utility>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
-
+#include "cpu.h"
 #include "schedule.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -17,38 +11,6 @@ namespace jaxquant {
 namespace {
 
 namespace ffi = xla::ffi;
-
-// Null unless this CPU and its operating system can run the kernel.
-const Kernel* FindKernel(std::string_view name) {
-#if defined(__x86_64__)
-  // Every CPU with AVX2 also has F16C, which older compilers cannot ask about.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
-  // The names are API, so AVX2's arithmetic keeps its name on wider vectors.
-  if (name == "avx2" && avx2) return avx512 && !vnni ? &kAvx512 : &kAvx2;
-#elif defined(__linux__)
-  if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
-#elif defined(__APPLE__)
-  if (name == "neon") return &kNeon;
-#endif
-  return nullptr;
-}
-
-Fetching BestFetching() {
-#if defined(__x86_64__)
-  constexpr unsigned kZen5 = 0x1a;
-  unsigned version = 0, unused;
-  __get_cpuid(1, &version, &unused, &unused, &unused);
-  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-  return {__builtin_cpu_is("intel") != 0, __builtin_cpu_is("amd") && family >= kZen5};
-#else
-  return {};
-#endif
-}
 
 Pool PoolOf(ffi::ThreadPool& pool) {
   return {std::max<int64_t>(pool.num_threads(), 1),
@@ -136,7 +98,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     p.scale_type = Type::kNone;
   }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
-  MultiplyAll(*kernel, p, xs[0], PoolOf(pool));
+  MultiplyAll(ForProblem(*kernel, p), p, xs[0], PoolOf(pool));
   return ffi::Error::Success();
 }
 

@@ -77,6 +77,8 @@ struct Kernel {
   void (*multiply)(const Problem&, const Block&, void* scratch);
 };
 extern const Kernel kAvx2, kAvx512, kAvx512Vnni, kNeon;
+// Only for an integer x of more than kStreamRows rows, and 8-bit codes.
+extern const Kernel kAmx;
 
 // Writes symmetric min-max codes and returns their scale. On x86 it needs AVX2.
 float QuantizeRow(const float* x, int64_t length, int8_t* codes);

@@ -11,7 +11,7 @@ struct Panels : Unpacker<Isa, A> {
   using Base = Unpacker<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
       Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::fetching_, Base::Splat,
-      Base::Write, Base::Unscramble, Base::Unpack, Base::Beside;
+      Base::Unpack, Base::Beside;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
@@ -102,15 +102,7 @@ struct Panels : Unpacker<Isa, A> {
       }
     }
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t first = 0; first < all_vecs; first += 4) {
-        Total sums[4];
-        this->PrefetchResults(row + 4, first * kLanes);
-        JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = totals[TotalAt(row, first + j)];
-        if (!A::kGrouped && !transposed_) Unscramble(sums);
-        JQ_UNROLL for (int j = 0; j < 4; ++j) {
-          Write(row, (first + j) * kLanes, sums[j], cols_ - (first + j) * kLanes);
-        }
-      }
+      this->WriteRow(row, [&](int64_t vec) { return totals[TotalAt(row, vec)]; });
     }
   }
 

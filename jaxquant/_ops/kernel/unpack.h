@@ -45,6 +45,20 @@ struct Unpacker : Operands<Isa, A> {
     whole ? Pack<true>(panel) : Pack<false>(panel);
   }
 
+  // Writes a row of the block, given its total for each vector of the panels.
+  template <class TotalOf>
+  JQ_INLINE void WriteRow(int64_t row, const TotalOf& total_of) const {
+    for (int64_t first = 0, end = CeilDiv(cols_, kBytes) * 4; first < end; first += 4) {
+      typename A::Total sums[4];
+      this->PrefetchResults(row + 4, first * kLanes);
+      JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = total_of(first + j);
+      if (!A::kGrouped && !transposed_) Unscramble(sums);
+      JQ_UNROLL for (int j = 0; j < 4; ++j) {
+        this->Write(row, (first + j) * kLanes, sums[j], cols_ - (first + j) * kLanes);
+      }
+    }
+  }
+
   JQ_INLINE void SetParameters(const Panel& panel, int64_t at, Floats scale, Ints zero) const {
     zero += arithmetic_.zero;
     panel.scales[at] = scale;

@@ -1,0 +1,75 @@
+// Which kernel this CPU runs, and how it fetches.
+#pragma once
+
+#include <string_view>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+#ifdef JQ_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "kernel.h"
+
+namespace jaxquant {
+
+// Null unless this CPU and its operating system can run the kernel.
+inline const Kernel* FindKernel(std::string_view name) {
+#if defined(__x86_64__)
+  // Every CPU with AVX2 also has F16C, which older compilers cannot ask about.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
+  // The names are API, so AVX2's arithmetic keeps its name on wider vectors.
+  if (name == "avx2" && avx2) return avx512 && !vnni ? &kAvx512 : &kAvx2;
+#elif defined(__linux__)
+  if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
+#elif defined(__APPLE__)
+  if (name == "neon") return &kNeon;
+#endif
+  return nullptr;
+}
+
+#ifdef JQ_AMX
+// Linux lends AMX only to a process that asks. It refuses if a signal stack could not hold the
+// registers, and afterwards refuses such stacks, so this asks no sooner than it must.
+inline bool MayUseAmx() {
+  constexpr int kInt8Bit = 25, kRequestPermission = 0x1023, kRegisters = 18;
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return features >> kInt8Bit & 1 && syscall(SYS_arch_prctl, kRequestPermission, kRegisters) == 0;
+}
+#endif
+
+// AMX has no name of its own: it takes from VNNI the products on which it measured faster.
+inline const Kernel& ForProblem(const Kernel& kernel, [[maybe_unused]] const Problem& p) {
+#ifdef JQ_AMX
+  if (&kernel == &kAvx512Vnni && p.integer && !p.levels && p.m > 20 && p.k * p.n >= 1 << 16) {
+    static const bool allowed = MayUseAmx();
+    if (allowed) return kAmx;
+  }
+#endif
+  return kernel;
+}
+
+inline Fetching BestFetching() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return {__builtin_cpu_is("intel") != 0, __builtin_cpu_is("amd") && family >= kZen5};
+#else
+  return {};
+#endif
+}
+
+}  // namespace jaxquant

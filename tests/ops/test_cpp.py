@@ -1,0 +1,86 @@
+"""Builds parts of the native kernel into programs that check them, under sanitizers."""
+
+import os
+import pathlib
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    not (platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")),
+    reason="needs g++ on x86-64 Linux",
+)
+
+HERE = pathlib.Path(__file__).parent
+FOLDER = HERE.parents[1] / "jaxquant/_ops/kernel"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
+
+
+def cpu_has(feature):
+    return feature in pathlib.Path("/proc/cpuinfo").read_text().split()
+
+
+def x86_flags(name, emulated):
+    needed = {"avx512": "avx512bw", "amx": "avx2" if emulated else "amx_int8"}.get(name, "avx2")
+    if not cpu_has(needed):
+        pytest.skip(f"needs {needed}")
+    flags = {"avx2": [], "avx512": AVX512}.get(name)
+    if flags is not None:
+        return [*AVX2, *flags]
+    if cpu_has("avx512_vnni"):
+        flags = [*AVX512, "-mavx512vnni"]
+    elif pathlib.Path("/usr/include/simde").is_dir():
+        flags = ["-include", HERE / "emulate_avx512.h"]
+    else:
+        pytest.skip("needs AVX-512 VNNI, or SIMDe (libsimde-dev) to emulate it")
+    if name == "amx":
+        flags += ["-include", HERE / "emulate_amx.h"] if emulated else ["-mamx-int8", "-DJQ_AMX"]
+    return [*AVX2, *flags]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", ["avx2", "avx512", "avx512_vnni", "amx", "emulated amx", "neon"])
+def test_kernels_are_exact_under_sanitizers_and_emulation(case, tmp_path):
+    *emulated, name = case.split()
+    if name == "neon":
+        compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+        if not (shutil.which(compiler) and shutil.which(runner[0])):
+            pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+        flags = ["-march=armv8.2-a+dotprod"]
+        env = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]}
+    else:
+        compiler, runner, flags, env = "g++", [], x86_flags(name, emulated), None
+    sources = [FOLDER / f"{stem}.cc" for stem in (name, "schedule", "quantize_rows")]
+    symbol = "k" + name.title().replace("_", "")
+    command = [compiler, "-std=c++17", "-Og", "-w", "-Wno-psabi", "-pthread", f"-I{FOLDER}", *flags]
+    command += [*SANITIZERS, f"-DKERNEL={symbol}", f'-DNAME="{name}"', *sources]
+    subprocess.run([*command, HERE / "check_kernel.cc", "-o", tmp_path / "check"], check=True)
+    done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
+    products = 480 if name == "amx" else 1216
+    assert (done.stdout, done.stderr) == (f"0 wrong sums in {products} products\n", "")
+
+
+def output_of(source, tmp_path):
+    command = ["g++", "-std=c++17", "-pthread", f"-I{FOLDER}", *SANITIZERS, HERE / source]
+    subprocess.run([*command, "-o", tmp_path / "check"], check=True)
+    done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+def test_threads_take_each_task_once_and_in_the_order_of_its_stage(tmp_path):
+    assert output_of("check_team.cc", tmp_path) == ["0 faults in 1000 jobs"]
+
+
+def test_a_helper_on_standby_spares_a_waking_and_a_backlog_waits_only_once(tmp_path):
+    assert output_of("check_standby.cc", tmp_path) == [
+        "leaves: 1 done, 1 woken, 0 readings",
+        "stays: 1 done, 1 woken, 3 readings",
+        "backlog: 1000 done, 1000 woken, 3 readings",
+        "relay: 10 done, 1 woken, 9 readings",
+    ]
