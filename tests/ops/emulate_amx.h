@@ -36,11 +36,12 @@ struct Amx {
       std::memcpy(static_cast<char*>(to) + i * stride, registers[kFrom].bytes[i], 64);
     }
   }
-  template <int kSums, int kX, int kW>
+  template <int kSums, int kRows, int kQuads, class RowByte = int8_t, class QuadByte = uint8_t>
   static void Mac() {
-    assert(Rows(kSums) == Rows(kX) && Rows(kW) == 16);
+    assert(Rows(kSums) == Rows(kRows) && Rows(kQuads) == 16);
     for (int i = 0; i < Rows(kSums); ++i) {
-      AddRow(registers[kSums].bytes[i], registers[kX].bytes[i], registers[kW].bytes);
+      AddRow<RowByte, QuadByte>(registers[kSums].bytes[i], registers[kRows].bytes[i],
+                                registers[kQuads].bytes);
     }
   }
 
@@ -50,14 +51,15 @@ struct Amx {
     return registers[which].rows;
   }
 
-  __attribute__((no_sanitize("address", "undefined"))) static void AddRow(uint8_t* row,
-                                                                          const uint8_t* x,
-                                                                          const uint8_t w[][64]) {
+  template <class RowByte, class QuadByte>
+  __attribute__((no_sanitize("address", "undefined"))) static void AddRow(
+      uint8_t* to, const uint8_t* row, const uint8_t quads[][64]) {
     uint32_t sums[16];
-    std::memcpy(sums, row, 64);
+    std::memcpy(sums, to, 64);
     for (int k = 0; k < 64; ++k) {
-      for (int n = 0; n < 16; ++n) sums[n] += static_cast<int8_t>(x[k]) * w[k / 4][4 * n + k % 4];
+      for (int n = 0; n < 16; ++n)
+        sums[n] += RowByte(row[k]) * QuadByte(quads[k / 4][4 * n + k % 4]);
     }
-    std::memcpy(row, sums, 64);
+    std::memcpy(to, sums, 64);
   }
 };

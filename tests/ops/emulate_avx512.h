@@ -1,20 +1,10 @@
-// Stands SIMDe in for the AVX-512 intrinsics that avx512.h and avx512_vnni.cc use.
+// Stands SIMDe in for the AVX-512 intrinsics that avx512.h uses.
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 
 #include <cstdint>
 
-// Not in every release of SIMDe; this follows Intel's definition of vpdpbusd.
-inline simde__m512i EmulatedDpbusd(simde__m512i sum, simde__m512i a, simde__m512i b) {
-  typedef uint32_t Sums __attribute__((vector_size(64)));
-  typedef uint8_t Unsigned __attribute__((vector_size(64)));
-  typedef int8_t Signed __attribute__((vector_size(64)));
-  Sums out = (Sums)sum;
-  for (int i = 0; i < 64; ++i) out[i / 4] += ((Unsigned)a)[i] * ((Signed)b)[i];
-  return (simde__m512i)out;
-}
-
-// Lane by lane, for the same reason.
+// Not in every release of SIMDe.
 template <class Lane, class From, class Convert>
 simde__m512i EmulatedWiden(From from, Convert convert) {
   typedef Lane Narrow __attribute__((vector_size(sizeof(From))));
@@ -34,7 +24,6 @@ inline int32_t HalfBits(uint16_t lane) {
 #define _mm512_cvtph_ps(v) EmulatedWiden<uint16_t>(v, HalfBits)
 #define _mm512_permutexvar_epi32 simde_mm512_permutexvar_epi32
 #define __m512i simde__m512i
-#define _mm512_dpbusd_epi32 EmulatedDpbusd
 #define _mm512_shuffle_i32x4 simde_mm512_shuffle_i32x4
 #define _mm512_unpackhi_epi8 simde_mm512_unpackhi_epi8
 #define _mm512_unpacklo_epi8 simde_mm512_unpacklo_epi8

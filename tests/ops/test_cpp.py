@@ -25,26 +25,37 @@ def cpu_has(feature):
     return feature in pathlib.Path("/proc/cpuinfo").read_text().split()
 
 
+def needs(feature, *flags):
+    if not cpu_has(feature):
+        pytest.skip(f"needs {feature}")
+    return list(flags)
+
+
 def x86_flags(name, emulated):
-    needed = {"avx512": "avx512bw", "amx": "avx2" if emulated else "amx_int8"}.get(name, "avx2")
-    if not cpu_has(needed):
-        pytest.skip(f"needs {needed}")
-    flags = {"avx2": [], "avx512": AVX512}.get(name)
-    if flags is not None:
-        return [*AVX2, *flags]
-    if cpu_has("avx512_vnni"):
-        flags = [*AVX512, "-mavx512vnni"]
+    """VNNI is emulated on a CPU that lacks it."""
+    flags = needs("avx2", *AVX2)
+    if name == "avx2":
+        return flags
+    if name == "avx512":
+        return flags + needs("avx512bw", *AVX512)
+    flags += ["-include", HERE / "emulate_vnni.h"]
+    if name == "avx2_vnni":
+        return flags + ["-mavxvnni"] * cpu_has("avx_vnni")
+    if cpu_has("avx512bw"):
+        flags += AVX512 + ["-mavx512vnni"] * cpu_has("avx512_vnni")
     elif pathlib.Path("/usr/include/simde").is_dir():
-        flags = ["-include", HERE / "emulate_avx512.h"]
+        flags += ["-include", HERE / "emulate_avx512.h"]
     else:
-        pytest.skip("needs AVX-512 VNNI, or SIMDe (libsimde-dev) to emulate it")
-    if name == "amx":
-        flags += ["-include", HERE / "emulate_amx.h"] if emulated else ["-mamx-int8", "-DJQ_AMX"]
-    return [*AVX2, *flags]
+        pytest.skip("needs AVX-512, or SIMDe (libsimde-dev) to emulate it")
+    if emulated:
+        return [*flags, "-include", HERE / "emulate_amx.h"]
+    return flags + (needs("amx_int8", "-mamx-int8", "-DJQ_AMX") if name == "amx" else [])
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("case", ["avx2", "avx512", "avx512_vnni", "amx", "emulated amx", "neon"])
+@pytest.mark.parametrize(
+    "case", ["avx2", "avx2_vnni", "avx512", "avx512_vnni", "amx", "emulated amx", "neon"]
+)
 def test_kernels_are_exact_under_sanitizers_and_emulation(case, tmp_path):
     *emulated, name = case.split()
     if name == "neon":
@@ -61,7 +72,7 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(case, tmp_path):
     command += [*SANITIZERS, f"-DKERNEL={symbol}", f'-DNAME="{name}"', *sources]
     subprocess.run([*command, HERE / "check_kernel.cc", "-o", tmp_path / "check"], check=True)
     done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
-    products = 480 if name == "amx" else 1216
+    products = 512 if name == "amx" else 1216
     assert (done.stdout, done.stderr) == (f"0 wrong sums in {products} products\n", "")
 
 

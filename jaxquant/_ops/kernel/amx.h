@@ -34,10 +34,18 @@ struct Amx {
   static JQ_INLINE void Store(void* to, int64_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(stride), "i"(kFrom) : "memory");
   }
-  // Adds rows of signed bytes times rows of unsigned quads. Sums wrap, and do not saturate.
-  template <int kSums, int kX, int kW>
+  // Adds rows of bytes times rows of quads. Sums wrap, and do not saturate.
+  template <int kSums, int kRows, int kQuads, class RowByte = int8_t, class QuadByte = uint8_t>
   static JQ_INLINE void Mac() {
-    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kX), "i"(kW));
+    constexpr bool kSignedRows = RowByte(-1) < 0, kSignedQuads = QuadByte(-1) < 0;
+    static_assert(kSignedRows || kSignedQuads);
+    if constexpr (!kSignedQuads) {
+      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kRows), "i"(kQuads));
+    } else if constexpr (!kSignedRows) {
+      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kRows), "i"(kQuads));
+    } else {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kRows), "i"(kQuads));
+    }
   }
 };
 #endif

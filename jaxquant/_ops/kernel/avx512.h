@@ -8,7 +8,7 @@
 namespace jaxquant {
 namespace {
 
-// See avx2.cc for what each function does.
+// See avx2.h for what each function does.
 struct Avx512 {
   typedef float Floats __attribute__((vector_size(64)));
   typedef uint32_t Ints __attribute__((vector_size(64)));

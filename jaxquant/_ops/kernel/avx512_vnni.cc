@@ -1,9 +1,9 @@
-#include "avx512_vnni.h"
-
+#include "avx512.h"
 #include "driver.h"
+#include "with_vnni.h"
 
 namespace jaxquant {
 
-const Kernel kAvx512Vnni{Prepare<Avx512Vnni>, Multiply<Avx512Vnni>};
+const Kernel kAvx512Vnni{Prepare<WithVnni<Avx512>>, Multiply<WithVnni<Avx512>>};
 
 }  // namespace jaxquant

@@ -18,6 +18,15 @@
 
 namespace jaxquant {
 
+#ifdef JQ_AVX_VNNI
+// VNNI on 256-bit vectors, as in Intel's desktop and laptop CPUs.
+inline bool HasAvxVnni() {
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return features >> 4 & 1;
+}
+#endif
+
 // Null unless this CPU and its operating system can run the kernel.
 inline const Kernel* FindKernel(std::string_view name) {
 #if defined(__x86_64__)
@@ -28,7 +37,11 @@ inline const Kernel* FindKernel(std::string_view name) {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
-  // The names are API, so AVX2's arithmetic keeps its name on wider vectors.
+  // The names are API, so "avx2" is the best kernel for any CPU that lacks AVX-512 VNNI.
+#ifdef JQ_AVX_VNNI
+  static const bool narrow_vnni = HasAvxVnni();
+  if (name == "avx2" && avx2 && !avx512 && narrow_vnni) return &kAvx2Vnni;
+#endif
   if (name == "avx2" && avx2) return avx512 && !vnni ? &kAvx512 : &kAvx2;
 #elif defined(__linux__)
   if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
@@ -52,7 +65,8 @@ inline bool MayUseAmx() {
 // AMX has no name of its own: it takes from VNNI the products on which it measured faster.
 inline const Kernel& ForProblem(const Kernel& kernel, [[maybe_unused]] const Problem& p) {
 #ifdef JQ_AMX
-  if (&kernel == &kAvx512Vnni && p.integer && !p.levels && p.m > 20 && p.k * p.n >= 1 << 16) {
+  if (&kernel == &kAvx512Vnni && p.integer && !p.levels && p.m > kStreamRows &&
+      p.k * p.n >= 1 << 16) {
     static const bool allowed = MayUseAmx();
     if (allowed) return kAmx;
   }

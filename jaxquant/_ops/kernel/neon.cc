@@ -5,7 +5,7 @@
 namespace jaxquant {
 namespace {
 
-// See avx2.cc and without_vnni.h for what each function does.
+// See avx2.h and without_vnni.h for what each function does.
 struct Neon {
   typedef float Floats __attribute__((vector_size(16)));
   typedef uint32_t Ints __attribute__((vector_size(16)));

@@ -193,6 +193,14 @@ struct Unpacker : Operands<Isa, A> {
     }
   }
 
+  // Up to 64 bytes of up to kLanes rows of an (n, k) weight, and zeros beyond the block.
+  void CopyCorner(int64_t col, int64_t k, uint8_t (&to)[kLanes][64]) const {
+    std::memset(to, 0, sizeof to);
+    for (int r = 0; r < Min(kLanes, cols_ - col); ++r) {
+      std::memcpy(to[r], w_ + (col + r) * w_stride_ + k, Min(64, bytes_ - k));
+    }
+  }
+
   JQ_OUTLINE void PackTransposed(const Panel panel) const {
     const A arithmetic = arithmetic_;
     const int64_t cols = cols_, bytes = bytes_, w_stride = w_stride_;
@@ -206,10 +214,7 @@ struct Unpacker : Operands<Isa, A> {
         int64_t stride = w_stride;
         uint8_t padded[kLanes][64];
         if (__builtin_expect(col + kLanes > cols || k + 64 > bytes, 0)) {
-          std::memset(padded, 0, sizeof padded);
-          for (int r = 0; r < Min(kLanes, cols - col); ++r) {
-            std::memcpy(padded[r], w + r * stride, Min(64, bytes - k));
-          }
+          CopyCorner(col, k, padded);
           w = padded[0], stride = 64;
         }
         Transpose(w, stride, A::kGrouped ? panel.quads - q : 16,

@@ -1,13 +1,15 @@
-// AVX-512 with its exact byte product.
+// The integer products of an x86 CPU that has VNNI, for vectors of either width.
 #pragma once
 
-#include "avx512.h"
+#include "arithmetic.h"
 
 namespace jaxquant {
 namespace {
 
 // See without_vnni.h for what each function does.
-struct Avx512Vnni : Avx512 {
+template <class Vectors>
+struct WithVnni : Vectors {
+  using Ints = typename Vectors::Ints;
   static constexpr bool kUnsignedCodes = true, kSaturates = false;
 
   // vpdpbusd multiplies whole quads and does not saturate.
@@ -15,13 +17,15 @@ struct Avx512Vnni : Avx512 {
   static JQ_INLINE Ints Plane(Ints quads, int) { return quads; }
   static JQ_INLINE uint32_t Pack(const int8_t* quad, int) { return Load<uint32_t>(quad); }
   static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
-#ifdef __AVX512VNNI__
     // With the intrinsic, GCC copies every sum on every step.
+#if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
-#else  // Emulated, in a test.
-    return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
+#elif defined(__AVXVNNI__)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#else  // In a test.
+    sum = EmulatedDpbusd(sum, w, x);
 #endif
+    return sum;
   }
 
   static JQ_INLINE uint32_t StartSmall(int low, int high) { return low + high; }
