@@ -63,7 +63,7 @@ if(avx2_flags)
                       -mavxvnni)
 endif()
 if(avx512_flags AND CMAKE_SYSTEM_NAME STREQUAL Linux)
-  add_optional_source(amx JQ_AMX tilerelease ${avx512_flags} -mavx512vnni -mamx-tile -mamx-int8)
+  add_optional_source(amx JQ_AMX tilerelease ${avx512_flags} -mavx512vnni)
 endif()
 
 target_include_directories(kernel SYSTEM PRIVATE "${jaxlib_dir}/include")

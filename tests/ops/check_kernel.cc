@@ -135,7 +135,7 @@ int main() {
       check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
-    check(49, 4163, 35), check(384, 5, 256);
+    check(49, 4163, 131), check(384, 5, 256);
     check(33, 21824, 1), check(33, 21825, 1);  // x just fits, and does not.
     check(12289, 3, 2);                        // Its last block has one row.
   }

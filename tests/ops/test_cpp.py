@@ -49,7 +49,7 @@ def x86_flags(name, emulated):
         pytest.skip("needs AVX-512, or SIMDe (libsimde-dev) to emulate it")
     if emulated:
         return [*flags, "-include", HERE / "emulate_amx.h"]
-    return flags + (needs("amx_int8", "-mamx-int8", "-DJQ_AMX") if name == "amx" else [])
+    return flags + (needs("amx_int8", "-DJQ_AMX") if name == "amx" else [])
 
 
 @pytest.mark.once

@@ -14,7 +14,7 @@ struct alignas(64) MatrixShapes {
   uint8_t rows[16] = {};
 };
 
-#ifdef __AMX_INT8__  // Otherwise emulated, in a test.
+#ifdef JQ_AMX  // Otherwise emulated, in a test.
 struct Amx {
   static JQ_INLINE void Configure(const MatrixShapes& shapes) {
     asm volatile("ldtilecfg %0" ::"m"(shapes));

@@ -10,13 +10,11 @@ namespace {
 class AmxPanels : Bands {
   // The registers: four of sums, two for the bands and two for the columns.
   enum { kUpperLeft, kUpperRight, kLowerLeft, kLowerRight, kUpper, kLower, kLeft, kRight };
-  // Panels are deep, since storing sums is slow, and take long runs of the weight's stored rows.
-  static constexpr int64_t kQuads = 512, kVecs = 8, kTransposedQuads = 1024, kTransposedVecs = 2;
+  // Panels are deep, since storing sums is slow, and narrow enough to stay in the cache with x.
+  static constexpr int64_t kQuads = 1024, kVecs = 8, kTransposedVecs = 2;
   static constexpr int64_t kPanelSize = (kQuads + 1) * kVecs;
-  static_assert((kTransposedQuads + 1) * kTransposedVecs <= kPanelSize);
   static_assert(kMaxRows % (2 * kSide) == 0);
   static_assert(kPanelSize * kBytes + 4 * kMaxRows * kMaxPanelCols <= kScratchBytes);
-  static_assert(kPanelSize * kBytes + 4 * (kFewRows + kSide) * kMaxStripCols <= kScratchBytes);
 
  public:
   AmxPanels(const Problem& p, const Block& b, void* scratch)
@@ -34,10 +32,9 @@ class AmxPanels : Bands {
 
  private:
   Panel PanelAt(int64_t first, int64_t col) const {
-    const int64_t quads = transposed_ ? kTransposedQuads : kQuads;
     const int64_t vecs = Min(transposed_ ? kTransposedVecs : kVecs, all_vecs_ - col / kLanes);
     // The spare step keeps strips from sharing cache sets.
-    return {first, Min(quads, end_ - first), col, vecs, quads + 1, planes_, {}, {}};
+    return {first, Min(kQuads, end_ - first), col, vecs, kQuads + 1, planes_, {}, {}};
   }
 
   // Panels go in the order of memory.

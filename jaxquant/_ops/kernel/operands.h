@@ -27,11 +27,13 @@ class Rows {
   using Word = typename A::Word;
   using X = typename A::X;
   static constexpr int kLanes = sizeof(typename Isa::Ints) / 4, kCodes = A::kCodes;
+  // Such rows need little of their room, and are read faster if they lie close together.
+  static constexpr bool kPlainBytes = A::kInteger && !A::kGrouped && A::kPlanes == 1;
 
  public:
   Rows(const Problem& p, int64_t first)
       : quads_(CeilDiv(p.k, kDepthUnit) * kDepthUnit / kCodes),
-        stride_(A::kSplit ? quads_ + 16 : p.row_words),
+        stride_(kPlainBytes ? quads_ + 16 : p.row_words),
         spare_(p.row_words - stride_),
         words_(p.rows + first * stride_),
         masks_(p.rows + p.m * stride_ + first * spare_) {}

@@ -94,7 +94,9 @@ struct Tiling {
     const bool by_strips = p.m > kStreamRows && p.m <= kFewRows;
     const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
     const int64_t panel = kMaxPanelCols / (p.integer && p.m > kFewRows ? 2 : 1);
-    const int64_t widest = by_rows ? kMaxStreamCols : by_strips ? strip : panel;
+    // A stream of bytes does so little else that its sums must fit the first cache.
+    const int64_t stream = kMaxStreamCols / (p.integer && !p.levels && p.m > 2 ? 2 : 1);
+    const int64_t widest = by_rows ? stream : by_strips ? strip : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);

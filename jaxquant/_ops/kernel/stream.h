@@ -22,7 +22,8 @@ struct Streams : Operands<Isa, A> {
   // Bytes that are multiplied as they are need no unpacking, so an (n, k) weight is streamed past
   // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
   static bool Takes(const Problem& p) {
-    return p.m <= kStreamRows || (kPlanes == 1 && p.transposed && p.m <= Min(20, p.k / 64));
+    constexpr int64_t kMost = Isa::kTileVecs == 4 ? 20 : 8;  // Passes need many registers.
+    return p.m <= kStreamRows || (kPlanes == 1 && p.transposed && p.m <= Min(kMost, p.k / 64));
   }
 
   void Run(int64_t m) const {
