@@ -2,27 +2,19 @@
 
 import os
 import pathlib
-import platform
 import shutil
 import subprocess
-import sys
 
 import pytest
+from host import cpu_has, needs_compiler
 
-pytestmark = pytest.mark.skipif(
-    not (platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")),
-    reason="needs g++ on x86-64 Linux",
-)
+pytestmark = needs_compiler
 
 HERE = pathlib.Path(__file__).parent
 FOLDER = HERE.parents[1] / "jaxquant/_ops/kernel"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
-
-
-def cpu_has(feature):
-    return feature in pathlib.Path("/proc/cpuinfo").read_text().split()
 
 
 def needs(feature, *flags):

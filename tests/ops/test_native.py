@@ -1,14 +1,12 @@
 import concurrent.futures
 import os
-import pathlib
-import platform
-import shutil
 import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
+from host import cpu_has, needs_compiler
 from jax import lax
 from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, uneven
 
@@ -18,7 +16,6 @@ from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.quantize_rows import quantize_rows
 
-CAN_BUILD = platform.machine() == "x86_64" and sys.platform == "linux" and shutil.which("g++")
 # (batch, m, k, n): around every tile, panel and thread boundary.
 SHAPES = [
     *[(1, 1, 1, 1), (1, 1, 5, 3), (1, 2, 33, 65), (3, 3, 127, 31), (1, 4, 1001, 777)],
@@ -89,16 +86,15 @@ def test_the_chosen_kernel_is_the_one_compiled(kernel):
     assert (f'kernel = "{kernel}"' in text) == ("jaxquant_dot" in text) == (kernel in NATIVE)
 
 
-@pytest.mark.skipif(not CAN_BUILD, reason="the native kernel cannot be built here")
+@needs_compiler
 def test_an_install_with_a_compiler_has_every_kernel_that_the_cpu_can_run():
-    flags = pathlib.Path("/proc/cpuinfo").read_text().split()
-    expected = [name for name in ("avx512_vnni", "avx2") if name in flags]
+    expected = [name for name in ("avx512_vnni", "avx2") if cpu_has(name)]
     assert native.available_kernels() == (*expected, "portable"), "run pip install again"
 
 
-@pytest.mark.skipif(not CAN_BUILD, reason="the native kernel cannot be built here")
+@needs_compiler
 def test_amx_is_asked_for_by_the_first_product_that_suits_it():
-    if "amx_int8" not in pathlib.Path("/proc/cpuinfo").read_text().split():
+    if not cpu_has("amx_int8"):
         pytest.skip("needs AMX")
     script = """
 import ctypes, numpy as np
