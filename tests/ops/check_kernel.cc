@@ -1,5 +1,7 @@
-// Compares the kernel named by KERNEL with plain loops, on buffers of the exact size and on
-// threads. Every value is a small whole number or a power of two, so float sums are exact too.
+// Compares a kernel with plain loops, on buffers of the exact size and on threads. Every value is a
+// small whole number or a power of two, so float sums are exact too.
+//
+// The kernel is linked in as kChecked, and the program's argument is the name of its file.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
@@ -10,6 +12,9 @@
 #include "cpu.h"
 #include "schedule.h"
 
+namespace jaxquant {
+extern const Kernel kChecked;
+}
 using namespace jaxquant;
 
 static std::mt19937 chance;
@@ -81,7 +86,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.zeros = affine ? zeros.data() : nullptr, p.levels = nibbles ? levels : nullptr;
 
   std::vector<std::thread> threads;
-  MultiplyAll(KERNEL, p, batch,
+  MultiplyAll(kChecked, p, batch,
               {3, [&](std::function<void()> work) { threads.emplace_back(work); }});
   for (std::thread& thread : threads) thread.join();
 
@@ -113,16 +118,17 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   return wrong;
 }
 
-int main() {
+int main(int, char** arguments) {
   int wrong = 0, products = 0;
-  const bool amx = std::string_view(NAME) == "amx";
+  const std::string_view name = arguments[1];
+  const bool amx = name == "amx", integer = name.find("floats") == name.npos;
 #ifdef JQ_AMX
-  if (!MayUseAmx()) return 1;
+  if (amx) MayUseAmx();  // The emulation needs no permission.
 #endif
   const auto check = [&](int64_t m, int64_t k, int64_t n) {
     if (amx && m <= kStreamRows) return;
-    for (int variant = 0; variant < 8; ++variant, ++products) {
-      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, amx || variant & 4);
+    for (int variant = 0; variant < (amx ? 8 : 4); ++variant, ++products) {
+      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer);
     }
   };
   for (int m : {1, 2, 3, 4, 5, 13}) {

@@ -1,5 +1,6 @@
 """Builds parts of the native kernel into programs that check them, under sanitizers."""
 
+import functools
 import os
 import pathlib
 import shutil
@@ -12,7 +13,11 @@ pytestmark = needs_compiler
 
 HERE = pathlib.Path(__file__).parent
 FOLDER = HERE.parents[1] / "jaxquant/_ops/kernel"
+KERNELS = sorted({f.stem for f in FOLDER.glob("*.cc")} - {"handler", "quantize_rows", "schedule"})
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+COMMON = ["-std=c++17", "-w", "-Wno-psabi", "-pthread", f"-I{FOLDER}"]
+# Allocating registers well would take a quarter of the compiler's time.
+CHECKED = [*SANITIZERS, "-Og", "--param=ira-max-conflict-table-size=0"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
 
@@ -24,9 +29,9 @@ def needs(feature, *flags):
 
 
 def x86_flags(name, emulated):
-    """VNNI is emulated on a CPU that lacks it."""
+    """AVX-512's vectors and VNNI are emulated on a CPU that lacks them."""
     flags = needs("avx2", *AVX2)
-    if name == "avx2":
+    if name in ("avx2_floats", "avx2"):
         return flags
     if name == "avx512":
         return flags + needs("avx512bw", *AVX512)
@@ -44,13 +49,30 @@ def x86_flags(name, emulated):
     return flags + (needs("amx_int8", "-DJQ_AMX") if name == "amx" else [])
 
 
+@pytest.fixture(scope="module")
+def harness(tmp_path_factory):
+    """The objects that every kernel of a compiler is linked to, built once."""
+
+    @functools.cache
+    def objects(compiler):
+        folder, x86 = tmp_path_factory.mktemp("harness"), compiler == "g++"
+        for source, flags in [
+            (FOLDER / "schedule.cc", CHECKED),
+            (FOLDER / "quantize_rows.cc", CHECKED + AVX2 * x86),
+            # Sanitizing the plain loops would check nothing of the kernel's.
+            (HERE / "check_kernel.cc", ["-O2"] + ["-DJQ_AMX"] * (x86 and cpu_has("amx_int8"))),
+        ]:
+            subprocess.run([compiler, *COMMON, *flags, "-c", source], cwd=folder, check=True)
+        return list(folder.glob("*.o"))
+
+    return objects
+
+
 @pytest.mark.once
-@pytest.mark.parametrize(
-    "case", ["avx2", "avx2_vnni", "avx512", "avx512_vnni", "amx", "emulated amx", "neon"]
-)
-def test_kernels_are_exact_under_sanitizers_and_emulation(case, tmp_path):
+@pytest.mark.parametrize("case", [*KERNELS, "emulated amx"])
+def test_kernels_are_exact_under_sanitizers_and_emulation(case, harness, tmp_path):
     *emulated, name = case.split()
-    if name == "neon":
+    if name.startswith("neon"):
         compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
         if not (shutil.which(compiler) and shutil.which(runner[0])):
             pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
@@ -58,18 +80,16 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(case, tmp_path):
         env = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]}
     else:
         compiler, runner, flags, env = "g++", [], x86_flags(name, emulated), None
-    sources = [FOLDER / f"{stem}.cc" for stem in (name, "schedule", "quantize_rows")]
-    symbol = "k" + name.title().replace("_", "")
-    command = [compiler, "-std=c++17", "-Og", "-w", "-Wno-psabi", "-pthread", f"-I{FOLDER}", *flags]
-    command += [*SANITIZERS, f"-DKERNEL={symbol}", f'-DNAME="{name}"', *sources]
-    subprocess.run([*command, HERE / "check_kernel.cc", "-o", tmp_path / "check"], check=True)
-    done = subprocess.run([*runner, tmp_path / "check"], capture_output=True, text=True, env=env)
-    products = 512 if name == "amx" else 1216
+    symbol, program = "k" + name.title().replace("_", ""), tmp_path / "check"
+    command = [compiler, *COMMON, *CHECKED, *flags, f"-D{symbol}=kChecked", FOLDER / f"{name}.cc"]
+    subprocess.run([*command, *harness(compiler), "-o", program], check=True)
+    done = subprocess.run([*runner, program, name], capture_output=True, text=True, env=env)
+    products = 512 if name == "amx" else 608
     assert (done.stdout, done.stderr) == (f"0 wrong sums in {products} products\n", "")
 
 
 def output_of(source, tmp_path):
-    command = ["g++", "-std=c++17", "-pthread", f"-I{FOLDER}", *SANITIZERS, HERE / source]
+    command = ["g++", *COMMON, *SANITIZERS, HERE / source]
     subprocess.run([*command, "-o", tmp_path / "check"], check=True)
     done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")

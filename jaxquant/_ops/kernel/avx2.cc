@@ -5,6 +5,6 @@
 
 namespace jaxquant {
 
-const Kernel kAvx2{Prepare<WithoutVnni<Avx2>>, Multiply<WithoutVnni<Avx2>>};
+const Kernel kAvx2 = kForIntegers<WithoutVnni<Avx2>>;
 
 }  // namespace jaxquant

@@ -4,6 +4,6 @@
 
 namespace jaxquant {
 
-const Kernel kAvx2Vnni{Prepare<WithVnni<Avx2>>, Multiply<WithVnni<Avx2>>};
+const Kernel kAvx2Vnni = kForIntegers<WithVnni<Avx2>>;
 
 }  // namespace jaxquant

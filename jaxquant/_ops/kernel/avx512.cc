@@ -5,6 +5,6 @@
 
 namespace jaxquant {
 
-const Kernel kAvx512{Prepare<WithoutVnni<Avx512>>, Multiply<WithoutVnni<Avx512>>};
+const Kernel kAvx512 = kForIntegers<WithoutVnni<Avx512>>;
 
 }  // namespace jaxquant

@@ -4,6 +4,6 @@
 
 namespace jaxquant {
 
-const Kernel kAvx512Vnni{Prepare<WithVnni<Avx512>>, Multiply<WithVnni<Avx512>>};
+const Kernel kAvx512Vnni = kForIntegers<WithVnni<Avx512>>;
 
 }  // namespace jaxquant

@@ -1,6 +1,7 @@
 // Which kernel this CPU runs, and how it fetches.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #if defined(__x86_64__)
@@ -27,8 +28,13 @@ inline bool HasAvxVnni() {
 }
 #endif
 
-// Null unless this CPU and its operating system can run the kernel.
-inline const Kernel* FindKernel(std::string_view name) {
+// What a kernel's name stands for, by the type that x is multiplied as.
+struct Kernels {
+  const Kernel *floats, *integers;
+};
+
+// Nothing unless this CPU and its operating system can run them.
+inline std::optional<Kernels> FindKernels(std::string_view name) {
 #if defined(__x86_64__)
   // Every CPU with AVX2 also has F16C, which older compilers cannot ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -36,19 +42,20 @@ inline const Kernel* FindKernel(std::string_view name) {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx512_vnni" && vnni) return &kAvx512Vnni;
+  if (name == "avx512_vnni" && vnni) return Kernels{&kAvx512Floats, &kAvx512Vnni};
   // The names are API, so "avx2" is the best kernel for any CPU that lacks AVX-512 VNNI.
 #ifdef JQ_AVX_VNNI
   static const bool narrow_vnni = HasAvxVnni();
-  if (name == "avx2" && avx2 && !avx512 && narrow_vnni) return &kAvx2Vnni;
+  if (name == "avx2" && avx2 && !avx512 && narrow_vnni) return Kernels{&kAvx2Floats, &kAvx2Vnni};
 #endif
-  if (name == "avx2" && avx2) return avx512 && !vnni ? &kAvx512 : &kAvx2;
+  if (name == "avx2" && avx512 && !vnni) return Kernels{&kAvx512Floats, &kAvx512};
+  if (name == "avx2" && avx2) return Kernels{&kAvx2Floats, &kAvx2};
 #elif defined(__linux__)
-  if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &kNeon;
+  if (name == "neon" && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return Kernels{&kNeonFloats, &kNeon};
 #elif defined(__APPLE__)
-  if (name == "neon") return &kNeon;
+  if (name == "neon") return Kernels{&kNeonFloats, &kNeon};
 #endif
-  return nullptr;
+  return std::nullopt;
 }
 
 #ifdef JQ_AMX
@@ -63,15 +70,15 @@ inline bool MayUseAmx() {
 #endif
 
 // AMX has no name of its own: it takes from VNNI the products on which it measured faster.
-inline const Kernel& ForProblem(const Kernel& kernel, [[maybe_unused]] const Problem& p) {
+inline const Kernel& ForProblem(const Kernels& kernels, const Problem& p) {
+  if (!p.integer) return *kernels.floats;
 #ifdef JQ_AMX
-  if (&kernel == &kAvx512Vnni && p.integer && !p.levels && p.m > kStreamRows &&
-      p.k * p.n >= 1 << 16) {
+  if (kernels.integers == &kAvx512Vnni && !p.levels && p.m > kStreamRows && p.k * p.n >= 1 << 16) {
     static const bool allowed = MayUseAmx();
     if (allowed) return kAmx;
   }
 #endif
-  return kernel;
+  return *kernels.integers;
 }
 
 inline Fetching BestFetching() {

@@ -1,4 +1,4 @@
-// The tiling driver, compiled once per instruction set.
+// The tiling driver, compiled once per instruction set and type of x.
 #pragma once
 
 #include "panels.h"
@@ -7,27 +7,30 @@
 namespace jaxquant {
 namespace {
 
-template <class Isa, class Use>
+template <class Isa, bool kInteger, class Use>
 auto WithArithmetic(const Problem& p, const Use& use) {
-  if (p.levels && p.integer) return use(IntegerNibbles<Isa>(p));
-  if (p.levels) return use(FloatNibbles<Isa>(p));
-  if constexpr (Isa::kSaturates) {
-    if (p.integer && !p.crowded && p.m > kStreamRows) return use(SplitBytes<Isa>(p));
+  if constexpr (kInteger) {
+    if (p.levels) return use(IntegerNibbles<Isa>(p));
+    if constexpr (Isa::kSaturates) {
+      if (!p.crowded && p.m > kStreamRows) return use(SplitBytes<Isa>(p));
+    }
+    return use(IntegerBytes<Isa>(p));
+  } else {
+    if (p.levels) return use(FloatNibbles<Isa>(p));
+    if (p.scales) return use(FloatBytes<Isa, true>(p));
+    return use(FloatBytes<Isa, false>(p));
   }
-  if (p.integer) return use(IntegerBytes<Isa>(p));
-  if (p.scales) return use(FloatBytes<Isa, true>(p));
-  return use(FloatBytes<Isa, false>(p));
 }
 
-template <class Isa>
+template <class Isa, bool kInteger>
 int64_t Prepare(const Problem& p, int64_t row, void* scratch) {
-  return WithArithmetic<Isa>(
+  return WithArithmetic<Isa, kInteger>(
       p, [&](auto a) { return Rows<Isa, decltype(a)>(p, 0).Prepare(p, row, scratch); });
 }
 
-template <class Isa>
+template <class Isa, bool kInteger>
 void Multiply(const Problem& p, const Block& b, void* scratch) {
-  WithArithmetic<Isa>(p, [&](auto a) {
+  WithArithmetic<Isa, kInteger>(p, [&](auto a) {
     using A = decltype(a);
     if constexpr (!A::kSplit) {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
@@ -35,6 +38,11 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
     Panels<Isa, A>(p, b, scratch).Run(p.m <= kFewRows);
   });
 }
+
+template <class Isa>
+constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
+template <class Isa>
+constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>};
 
 }  // namespace
 }  // namespace jaxquant

@@ -47,8 +47,8 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
                ffi::RemainingArgs weight, ffi::Result<ffi::AnyBuffer> out,
                std::string_view kernel_name, bool transposed, bool is_unsigned, bool quantize,
                int64_t group_shift, ffi::Span<const float> levels) {
-  const Kernel* kernel = FindKernel(kernel_name);
-  if (!kernel) return Refusal("this CPU cannot run the kernel");
+  const auto kernels = FindKernels(kernel_name);
+  if (!kernels) return Refusal("this CPU cannot run the kernel");
   const auto xs = x.dimensions(), os = out->dimensions();
   const bool nibbles = levels.size() == 16;
   if (xs.size() != 3 || os.size() != 3 || os[0] != xs[0] || os[1] != xs[1] || !x.element_count() ||
@@ -98,14 +98,14 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     p.scale_type = Type::kNone;
   }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
-  MultiplyAll(ForProblem(*kernel, p), p, xs[0], PoolOf(pool));
+  MultiplyAll(ForProblem(*kernels, p), p, xs[0], PoolOf(pool));
   return ffi::Error::Success();
 }
 
 ffi::Error QuantizeRows(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> x,
                         ffi::ResultBuffer<ffi::S8> codes, ffi::ResultBuffer<ffi::F32> scales) {
   const size_t rows = scales->element_count(), size = x.element_count();
-  if (!(FindKernel("avx2") || FindKernel("neon")) || rows == 0 || size == 0 || size % rows ||
+  if (!(FindKernels("avx2") || FindKernels("neon")) || rows == 0 || size == 0 || size % rows ||
       codes->element_count() != size) {
     return Refusal("these rows cannot be quantized natively");
   }
@@ -122,7 +122,7 @@ ffi::Error QuantizeRows(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> x,
 // Raised, here and in native.py, whenever the handler's contract changes.
 extern "C" int JaxquantAbi() { return 2; }
 
-extern "C" int JaxquantCanRun(const char* name) { return jaxquant::FindKernel(name) != nullptr; }
+extern "C" int JaxquantCanRun(const char* name) { return jaxquant::FindKernels(name).has_value(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxquantDot, jaxquant::Dot,
                               xla::ffi::Ffi::Bind()

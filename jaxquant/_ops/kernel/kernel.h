@@ -76,6 +76,9 @@ struct Kernel {
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
 };
+// For a float x, where only the vectors matter.
+extern const Kernel kAvx2Floats, kAvx512Floats, kNeonFloats;
+// For an integer x.
 extern const Kernel kAvx2, kAvx2Vnni, kAvx512, kAvx512Vnni, kNeon;
 // Only for an integer x of more than kStreamRows rows, and 8-bit codes.
 extern const Kernel kAmx;

@@ -1,0 +1,8 @@
+#include "driver.h"
+#include "neon.h"
+
+namespace jaxquant {
+
+const Kernel kNeonFloats = kForFloats<Neon>;
+
+}  // namespace jaxquant
