@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+import pathlib
 import platform
 import zlib
 
@@ -73,11 +74,13 @@ def kernel(request):
         return
     if request.param not in native.available_kernels():
         pytest.skip(f"this machine cannot run {request.param}")
+    # Compiled code keeps its kernel.
+    forget = jax.clear_caches if request.param != jq.cpu_kernel() else lambda: None
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setitem(os.environ, "JAXQUANT_CPU_KERNEL", request.param)
-        jax.clear_caches()
+        forget()
         yield request.param
-    jax.clear_caches()
+    forget()
 
 
 @pytest.fixture
@@ -89,6 +92,8 @@ def standard_promotion():
 
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_code():
-    """Thousands of live executables would run into the limit on memory mappings."""
+    """Modules share small programs, until those near Linux's limit of 65,530 memory mappings."""
     yield
-    jax.clear_caches()
+    mappings = pathlib.Path("/proc/self/maps")
+    if not mappings.exists() or mappings.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
