@@ -139,6 +139,9 @@ int main(int, char** arguments) {
   // Each crosses the edge of a block, a panel or a thread's share.
   check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
       check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
+  // Long rows, which may be read eight at a time.
+  for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k);
+  check(1, 5, 8192), check(1, 11, 8193), check(1, 581, 3101);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

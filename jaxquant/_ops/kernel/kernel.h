@@ -61,7 +61,7 @@ struct Block {
 // second.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
-constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 4096;
+constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 // Rows of x are prepared this many at a time, counting from the first; so are blocks cut.

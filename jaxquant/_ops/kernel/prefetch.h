@@ -72,5 +72,15 @@ class Prefetcher {
   bool into_first_, by_pages_;
 };
 
+// For kRows long rows that are read side by side, at `col`: fetches a little further along each of
+// them, or from the start of the next kRows. That is by pages too, but crowds no cache.
+template <int kRows>
+JQ_INLINE void PrefetchAlong(const uint8_t* const rows[kRows], int64_t col, int64_t width,
+                             int64_t stride) {
+  constexpr int64_t kLead = 768;
+  const int64_t at = col + kLead < width ? col + kLead : col + kLead - width + kRows * stride;
+  JQ_UNROLL for (int i = 0; i < kRows; ++i) Prefetch<true>(Address(rows[i]) + at);
+}
+
 }  // namespace
 }  // namespace jaxquant

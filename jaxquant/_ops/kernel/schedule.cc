@@ -15,6 +15,8 @@ namespace {
 // Below about this much work a thread, waking another costs more than it saves: in weights that
 // meet one row, and in values of x.
 constexpr int64_t kWeightsPerThread = 1 << 18, kValuesPerThread = 1 << 15;
+// The usual width of a streamed block.
+constexpr int64_t kStreamCols = kMaxStreamCols / 2;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
@@ -86,7 +88,7 @@ struct Tiling {
     // on the shape alone, which keeps float sums the same for any number of threads.
     const bool by_rows = p.m <= kStreamRows && !p.transposed;
     const bool cut = by_rows && batch == 1 && work >= 2 * kWeightsPerThread;
-    const int64_t most = CeilDiv(8, CeilDiv(p.n, kMaxStreamCols));
+    const int64_t most = CeilDiv(8, CeilDiv(p.n, kStreamCols));
     depth = RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, most) : 1), 32);
     parts = CeilDiv(p.k, depth);
 
@@ -95,14 +97,18 @@ struct Tiling {
     const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
     const int64_t panel = kMaxPanelCols / (p.integer && p.m > kFewRows ? 2 : 1);
     // A stream of bytes does so little else that its sums must fit the first cache.
-    const int64_t stream = kMaxStreamCols / (p.integer && !p.levels && p.m > 2 ? 2 : 1);
+    // One row's fit at twice the width where PrefetchAlong leaves them the room.
+    const bool lone = p.m == 1 && !p.levels && !p.scales && p.fetching.by_pages;
+    const int64_t stream =
+        lone ? kMaxStreamCols : kStreamCols / (p.integer && !p.levels && p.m > 2 ? 2 : 1);
     const int64_t widest = by_rows ? stream : by_strips ? strip : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);
 
     // A block stays whole if it is small, or needs its width to read fast.
-    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit : cols;
+    const int64_t narrowest =
+        p.transposed || p.m > kFewRows ? kColumnUnit : cols / CeilDiv(cols, kStreamCols);
     const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
     pieces = std::clamp<int64_t>(std::min(cols / narrowest, worth), 1, 4);
     piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);

@@ -31,6 +31,11 @@ struct Streams : Operands<Isa, A> {
     if constexpr (kPlanes == 1) {
       if (m > kStreamRows) return StreamDots<4, true>();
     }
+    // Eight rows of about a page are fetched best as they are read. Widening to floats in narrow
+    // vectors takes too long to gain from that.
+    if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
+      if (m == 1 && !transposed_ && fetching_.by_pages && cols_ >= 3072) return StreamRows<1, 2>();
+    }
     switch (m) {
       case 1:
         return transposed_ ? StreamDots<1>() : StreamRows<1>();
@@ -134,10 +139,11 @@ struct Streams : Operands<Isa, A> {
     }
   }
 
-  // A few rows times a (k, n) weight: four of its rows at a time are added to sums in the cache.
+  // A few rows times a (k, n) weight: kQuads times four of its rows are added to sums in the cache.
   // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
-  template <int M>
+  template <int M, int kQuads = 1>
   void StreamRows() const {
+    static_assert(kQuads == 1 || !A::kGrouped);
     const Streams d = *this;
     const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
@@ -146,41 +152,51 @@ struct Streams : Operands<Isa, A> {
     const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
     Prefetcher<kBytes / 16> ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_,
                                   fetching_);
-    for (int64_t first = d.first_; first < d.end_; first += d.span_) {
+    for (int64_t first = d.first_; first < d.end_; first += kQuads * d.span_) {
       const int64_t end = Min(first + d.span_, d.end_);
       for (int64_t start = 0; start < d.cols_; start += chunk) {
         const int64_t stop = Min(start + chunk, d.cols_);
         for (int64_t q = first; q < end; ++q) {
-          Vec x[M][kPlanes];
-          JQ_UNROLL for (int i = 0; i < M * kPlanes; ++i) {
-            x[i / kPlanes][i % kPlanes] =
-                Splat(d.x_.Planes(i / kPlanes) + q * kPlanes + i % kPlanes);
+          constexpr int kSteps = kQuads * kPlanes;
+          Vec x[M][kSteps];
+          JQ_UNROLL for (int i = 0; i < M * kSteps; ++i) {
+            x[i / kSteps][i % kSteps] = Splat(d.x_.Planes(i / kSteps) + q * kPlanes + i % kSteps);
           }
           Vec* slot = sums;
-          const uint8_t* w[4];
-          JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
+          // Rows past the end meet zeros of x.
+          const uint8_t* w[4 * kQuads];
+          JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) w[i] =
               d.w_ + Min(4 * q + i, d.bytes_ - 1) * d.w_stride_;
           auto accumulate = [&](int64_t col, int64_t valid) __attribute__((always_inline)) {
-            ahead.template Next<true>();
-            Ints quads[4];
+            if constexpr (kQuads == 1) {
+              ahead.template Next<true>();
+            } else if (kBytes == 64 || col % 64 == 0) {
+              PrefetchAlong<4 * kQuads>(w, col, d.cols_, d.w_stride_);
+            }
+            Ints quads[kQuads][4];
             if constexpr (!InOrder<A>(M)) {
-              JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] = LoadUpTo<Ints>(w[i] + col, valid);
-              Isa::InterleaveBytes(quads);
+              JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+                quads[i / 4][i % 4] = LoadUpTo<Ints>(w[i] + col, valid);
+              }
+              JQ_UNROLL for (int i = 0; i < kQuads; ++i) Isa::InterleaveBytes(quads[i]);
             }
             JQ_UNROLL for (int j = 0; j < 4; ++j) {
-              Vec planes[kPlanes];
-              if constexpr (InOrder<A>(M)) {
-                d.arithmetic_.Widen(
-                    [&](int p) __attribute__((always_inline)) {
-                      return LoadUpTo<Quarters>(w[p] + col + j * kLanes, valid - j * kLanes);
-                    },
-                    planes);
-              } else {
-                d.arithmetic_.Spread(quads[j], planes);
+              Vec planes[kSteps];
+              JQ_UNROLL for (int i = 0; i < kQuads; ++i) {
+                if constexpr (InOrder<A>(M)) {
+                  d.arithmetic_.Widen(
+                      [&](int p) __attribute__((always_inline)) {
+                        return LoadUpTo<Quarters>(w[4 * i + p] + col + j * kLanes,
+                                                  valid - j * kLanes);
+                      },
+                      planes + i * kPlanes);
+                } else {
+                  d.arithmetic_.Spread(quads[i][j], planes + i * kPlanes);
+                }
               }
               JQ_UNROLL for (int m = 0; m < M; ++m) {
                 Vec sum = slot[4 * m + j];
-                JQ_UNROLL for (int p = 0; p < kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
+                JQ_UNROLL for (int p = 0; p < kSteps; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
                 slot[4 * m + j] = sum;
               }
             }
