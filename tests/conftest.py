@@ -92,7 +92,7 @@ def standard_promotion():
 
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_code():
-    """Modules share small programs, until those near Linux's limit of 65,530 memory mappings."""
+    """Modules share compiled code, but leave the next most of Linux's 65,530 memory mappings."""
     yield
     mappings = pathlib.Path("/proc/self/maps")
     if not mappings.exists() or mappings.read_bytes().count(b"\n") > 20_000:

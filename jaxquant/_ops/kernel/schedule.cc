@@ -97,7 +97,7 @@ struct Tiling {
     const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
     const int64_t panel = kMaxPanelCols / (p.integer && p.m > kFewRows ? 2 : 1);
     // A stream of bytes does so little else that its sums must fit the first cache.
-    // One row's fit at twice the width where PrefetchAlong leaves them the room.
+    // Fetched by pages, one row measured faster at twice the usual width.
     const bool lone = p.m == 1 && !p.levels && !p.scales && p.fetching.by_pages;
     const int64_t stream =
         lone ? kMaxStreamCols : kStreamCols / (p.integer && !p.levels && p.m > 2 ? 2 : 1);
