@@ -30,15 +30,15 @@ static void Put(std::vector<char>& to, Type type, float value) {
   for (int i = 0; i < size; ++i) to.push_back(bits >> 8 * i);
 }
 
-static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles,
-                      bool integer) {
+static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
+                      bool by_pages) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.fetching = {chance() % 2 == 0, chance() % 2 == 0};
+  p.fetching = {by_pages || chance() % 2 == 0, chance() % 2 == 0};
   p.x_type = integer && !nibbles && chance() % 2 ? Type::kInt8
              : chance() % 2                      ? Type::kFloat32
                                                  : Type::kBfloat16;
@@ -125,10 +125,10 @@ int main(int, char** arguments) {
 #ifdef JQ_AMX
   if (amx) MayUseAmx();  // The emulation needs no permission.
 #endif
-  const auto check = [&](int64_t m, int64_t k, int64_t n) {
+  const auto check = [&](int64_t m, int64_t k, int64_t n, bool by_pages = false) {
     if (amx && m <= kStreamRows) return;
     for (int variant = 0; variant < (amx ? 8 : 4); ++variant, ++products) {
-      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer);
+      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, by_pages);
     }
   };
   for (int m : {1, 2, 3, 4, 5, 13}) {
@@ -139,9 +139,13 @@ int main(int, char** arguments) {
   // Each crosses the edge of a block, a panel or a thread's share.
   check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
       check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
-  // Long rows, which may be read eight at a time.
-  for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k);
-  check(1, 5, 8192), check(1, 11, 8193), check(1, 581, 3101);
+  // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
+  for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, true);
+  check(1, 5, 8192, true), check(1, 11, 8193, true), check(1, 581, 3101, true);
+  for (int k : {3, 8, 13, 391}) {
+    check(2, k, 3101, true), check(3, k, 767 + k, true), check(4, k, 1541, true);
+  }
+  check(49, 261, 131, true), check(96, 131, 3075, true), check(97, 131, 200, true);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

@@ -35,14 +35,14 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
     if constexpr (!A::kSplit) {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
     }
-    Panels<Isa, A>(p, b, scratch).Run(p.m <= kFewRows);
+    Panels<Isa, A>(p, b, scratch).Run(p.m, p.few);
   });
 }
 
 template <class Isa>
 constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
 template <class Isa>
-constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>};
+constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows};
 
 }  // namespace
 }  // namespace jaxquant

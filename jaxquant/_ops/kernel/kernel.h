@@ -41,6 +41,7 @@ struct Problem {
   const float* column_scales;  // In place of `scales`; may be null
 
   Fetching fetching;
+  bool few;  // Whether the rows are few enough for strips; the scheduler sets it
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;
@@ -56,9 +57,9 @@ struct Block {
   void* out;
 };
 
-// Up to kStreamRows rows, the weight is always used straight from memory. Up to kFewRows it may be
-// unpacked in strips that fit the first cache, and beyond that it is, in panels that fit the
-// second.
+// Up to kStreamRows rows, the weight is always used straight from memory. For few rows it may be
+// unpacked in strips that fit the first cache, and for more it is, in panels that fit the second.
+// Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
@@ -75,6 +76,7 @@ struct Kernel {
   // Takes up to kPreparedRows rows from `row` on, and returns their number of rests; see split.h.
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
+  int64_t few_rows_by_pages = kFewRows;  // The most rows that are few, when fetching by pages
 };
 // For a float x, where only the vectors matter.
 extern const Kernel kAvx2Floats, kAvx512Floats, kNeonFloats;

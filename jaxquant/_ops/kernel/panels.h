@@ -28,22 +28,29 @@ struct Panels : Unpacker<Isa, A> {
   // Two passes over a panel each fetch half of a later one, or a lone pass all it can.
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
+  // Bytes are multiplied so fast that two passes outrun an Intel core's memory, so there up to this
+  // many share the fetching. Other arithmetics measured no faster for it.
+  static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
+  // In which of its turns a pass fetches.
+  enum Turns { kNone, kAll, kSome };
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
   // Every row of x passes over each panel.
   // Meanwhile the multiplications hide the fetching of what comes next.
-  void Run(bool few) const {
+  void Run(int64_t m, bool few) const {
     // Rows of a weight often share a cache set, so several lines of each are read together.
     const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4;
     constexpr int64_t kStripSteps =
         4096 / kBytes;  // Four vectors this deep fill half of a first cache.
+    // More rows have more totals to add to, which a deeper and narrower strip does less often.
+    const int64_t deeper = !A::kGrouped && m > kFewRows ? 2 : 1;
     const int64_t quads = !few          ? kSteps / kPlanes
                           : transposed_ ? Max(16, kStripSteps / kPlanes)
-                                        : Min(16, 64 / kPlanes);
+                                        : Min(16, 64 / kPlanes) * deeper;
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
     constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
-    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kRun);
+    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kRun / deeper);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_, quads),
                   width = vecs * kLanes;
     Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
@@ -54,8 +61,10 @@ struct Panels : Unpacker<Isa, A> {
 
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
+    const int64_t passes = CeilDiv(rows_, kTileRows);
+    const int64_t fetchers = fetching_.by_pages ? Max(2, Min(passes, kMostFetchers)) : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
-    const int64_t fetching = few ? 0 : Max(CeilDiv(rows_, kTileRows) - 2, 0);
+    const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
                w_stride_, fetching_, pace);
     const Rest* rests[A::kSplit ? kMaxRows / kTileRows : 1];
@@ -86,14 +95,17 @@ struct Panels : Unpacker<Isa, A> {
             panel.vecs / kTileVecs,
             panel.At(0, kTileVecs),
             TotalAt(0, kTileVecs),
+            fetchers,
             panel.planes,
             panel.scales,
             totals + TotalAt(row, panel.col / kLanes)};
-        if (!packs) {
-          pass >= fetching&& pass < fetching + 2 ? Tiles<kTileRows, true>(rows, work, next)
-                                                 : Tiles<kTileRows, false>(rows, work, next);
-        } else if constexpr (kFusable) {
-          PackingTiles(work, w_ + 4 * panel.first * w_stride_ + panel.col, next);
+        const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
+        if (pass < fetching || pass >= fetching + fetchers) {
+          Tiles<kTileRows, kNone>(rows, work, next);
+        } else if (fetchers == 2) {
+          FetchingTiles<kAll>(rows, work, corner, next);
+        } else if constexpr (kMostFetchers > 2) {
+          FetchingTiles<kSome>(rows, work, corner, next);
         }
         if constexpr (A::kSplit) {
           if (panel.first == 0) rests[pass] = x_.Rests(row);
@@ -136,7 +148,7 @@ struct Panels : Unpacker<Isa, A> {
   // One pass: a few rows of x, times each strip of a panel.
   struct Work {
     const uint32_t *x, *starts;
-    int64_t x_stride, steps, span_steps, strips, strip_size, totals_size;
+    int64_t x_stride, steps, span_steps, strips, strip_size, totals_size, fetchers;
     Vec* strip;
     const Floats* scales;
     Total* totals;
@@ -148,7 +160,24 @@ struct Panels : Unpacker<Isa, A> {
     }
   };
 
+  template <Turns kTurns>
+  static JQ_INLINE void Fetch(Ahead& ahead, const Work& work) {
+    if (kTurns == kAll) ahead.Next();
+    if (kTurns == kSome) ahead.NextAtTimes(work.fetchers);
+  }
+
+  // `corner` is where the panel starts in the weight, if it is still to be unpacked.
+  template <Turns kTurns>
+  JQ_INLINE void FetchingTiles(int64_t rows, const Work& work, const uint8_t* corner,
+                               Ahead& next) const {
+    if constexpr (kFusable) {
+      if (corner) return PackingTiles<kTurns>(work, corner, next);
+    }
+    Tiles<kTileRows, kTurns>(rows, work, next);
+  }
+
   // Pack and Tiles in one, for the first rows of x and a whole panel of a (k, n) weight.
+  template <Turns kTurns>
   JQ_OUTLINE void PackingTiles(Work work, const uint8_t* corner, Ahead& next) const {
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
@@ -158,7 +187,7 @@ struct Panels : Unpacker<Isa, A> {
     do {
       const uint8_t* w = corner;
       const auto pack = [&](int64_t s) __attribute__((always_inline)) {
-        ahead.Next();
+        Fetch<kTurns>(ahead, work);
         JQ_UNROLL for (int step = 0; step < kTurn; ++step) {
           Ints quads[4];
           JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
@@ -176,22 +205,21 @@ struct Panels : Unpacker<Isa, A> {
     next = ahead;
   }
 
-  template <int M, bool kFetch>
+  template <int M, Turns kTurns>
   static JQ_OUTLINE void Tiles(int64_t rows, const Work& given, Ahead& next) {
     if constexpr (M > 1) {
-      if (rows < M) return Tiles<M - 1, kFetch>(rows, given, next);
+      if (rows < M) return Tiles<M - 1, kTurns>(rows, given, next);
     }
     Work work = given;
     Ahead ahead = next;
     const int64_t run = kScaledSums ? work.span_steps : work.steps;
     do {
       for (int64_t s = 0, span = 0; s < work.steps; s += run, ++span) {
-        Tile<M>(work, s, s + run, span, [&](int64_t) __attribute__((always_inline)) {
-          if (kFetch) ahead.Next();
-        });
+        Tile<M>(work, s, s + run, span,
+                [&](int64_t) __attribute__((always_inline)) { Fetch<kTurns>(ahead, work); });
       }
     } while (work.NextStrip());
-    if (kFetch) next = ahead;
+    if (kTurns != kNone) next = ahead;
   }
 
   // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.

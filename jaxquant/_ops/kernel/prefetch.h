@@ -57,6 +57,11 @@ class Prefetcher {
     }
   }
 
+  // Next, on two calls in every `calls`. A slower pace would fetch lines twice, which costs time.
+  JQ_INLINE void NextAtTimes(int64_t calls) {
+    if ((due_ += 2) >= calls) due_ -= calls, Next();
+  }
+
  private:
   // What a step has left over at the end of a row goes to the start of the next. Otherwise a width
   // that is no multiple of the pace would let the reading overtake the fetching, for good.
@@ -68,17 +73,19 @@ class Prefetcher {
   }
 
   uintptr_t at_, end_;
-  int64_t step_, column_ = 0, width_, stride_, pace_;
+  int64_t step_, column_ = 0, due_ = 0, width_, stride_, pace_;
   bool into_first_, by_pages_;
 };
 
-// For kRows long rows that are read side by side, at `col`: fetches a little further along each of
-// them, or from the start of the next kRows. That is by pages too, but crowds no cache.
+constexpr int64_t kAlongLead = 768;
+
+// For kRows rows that are read side by side, at `col`: fetches kAlongLead bytes further along each
+// of them, or from the start of the next kRows. That is by pages too, but crowds no cache.
 template <int kRows>
 JQ_INLINE void PrefetchAlong(const uint8_t* const rows[kRows], int64_t col, int64_t width,
                              int64_t stride) {
-  constexpr int64_t kLead = 768;
-  const int64_t at = col + kLead < width ? col + kLead : col + kLead - width + kRows * stride;
+  const int64_t ahead = col + kAlongLead;
+  const int64_t at = ahead < width ? ahead : ahead - width + kRows * stride;
   JQ_UNROLL for (int i = 0; i < kRows; ++i) Prefetch<true>(Address(rows[i]) + at);
 }
 

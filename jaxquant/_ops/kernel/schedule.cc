@@ -93,9 +93,10 @@ struct Tiling {
     parts = CeilDiv(p.k, depth);
 
     // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
-    const bool by_strips = p.m > kStreamRows && p.m <= kFewRows;
-    const int64_t strip = p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels ? 2 : 1);
-    const int64_t panel = kMaxPanelCols / (p.integer && p.m > kFewRows ? 2 : 1);
+    const bool by_strips = p.m > kStreamRows && p.few;
+    const int64_t strip =
+        p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
+    const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
     // A stream of bytes does so little else that its sums must fit the first cache.
     // Fetched by pages, one row measured faster at twice the usual width.
     const bool lone = p.m == 1 && !p.levels && !p.scales && p.fetching.by_pages;
@@ -121,6 +122,7 @@ struct Tiling {
 
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
+  p.few = p.m <= (p.fetching.by_pages ? kernel.few_rows_by_pages : kFewRows);
   AskForHugePages(p.out, batch * p.m * p.n * 4);
   // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is
   // an odd number of cache lines, so that rows do not share cache sets.

@@ -31,21 +31,19 @@ struct Streams : Operands<Isa, A> {
     if constexpr (kPlanes == 1) {
       if (m > kStreamRows) return StreamDots<4, true>();
     }
-    // Eight rows of about a page are fetched best as they are read. Widening to floats in narrow
-    // vectors takes too long to gain from that.
-    if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
-      if (m == 1 && !transposed_ && fetching_.by_pages && cols_ >= 3072) return StreamRows<1, 2>();
+    m == 1 ? Stream<1>() : m == 2 ? Stream<2>() : m == 3 ? Stream<3>() : Stream<4>();
+  }
+
+  template <int M>
+  void Stream() const {
+    if (transposed_) return StreamDots<M>();
+    // Eight rows of about a page are fetched best as they are read. They also halve the loads and
+    // stores of sums, which with more rows of x pays at less width. Widening to floats takes too
+    // long to gain in narrow vectors, or at two rows.
+    if constexpr (!A::kGrouped && (A::kInteger || (kBytes == 64 && M != 2))) {
+      if (fetching_.by_pages && cols_ >= (M <= 2 ? 3072 : kAlongLead)) return StreamRows<M, 2>();
     }
-    switch (m) {
-      case 1:
-        return transposed_ ? StreamDots<1>() : StreamRows<1>();
-      case 2:
-        return transposed_ ? StreamDots<2>() : StreamRows<2>();
-      case 3:
-        return transposed_ ? StreamDots<3>() : StreamRows<3>();
-      default:
-        return transposed_ ? StreamDots<4>() : StreamRows<4>();
-    }
+    StreamRows<M>();
   }
 
   static JQ_INLINE Total SumLanes(Total v) {
