@@ -64,6 +64,26 @@ def test_sharded_parameters_stay_sharded_and_give_the_same_result(recipe, kind):
         assert qparams[name].values.addressable_shards[0].data.size * 2 == single[name].values.size
 
 
+@pytest.mark.parametrize("recipe", ["w8a8", "w4", "w4a8", "nf4"])
+@pytest.mark.parametrize(("dtype", "spec"), [("bfloat16", P("x")), ("float16", P(None, "x"))])
+def test_cpus_round_a_narrow_product_once_whether_sharded_or_exported(recipe, dtype, spec):
+    layer = lambda w, x: x @ w
+    x, w = (jax.device_put(a.astype(dtype), jax.devices("cpu")[0]) for a in (X, PARAMS["up"]))
+    q = jq.quantize_params(layer, w, x, recipe=recipe)
+    rounded = jq.quantize(x.astype("float32"), jq.Scheme(reduce_axis=1)) if "a8" in recipe else x
+    expected = (decoded(rounded) @ decoded(q.astype("float32"))).astype(dtype)
+    leaves, tree = jax.tree.flatten(q)
+    fn = jax.jit(lambda leaves, x: jq.lift(layer)(tree.unflatten(leaves), x))
+    shards = jax.device_put(q, jq.leaf_shardings(q, on(mesh_of(), spec)))
+    exported = jax.export.export(fn, platforms=["cpu"])(leaves, x)
+    for out in (
+        fn(leaves, x),
+        fn(jax.tree.leaves(shards), np.asarray(x)),
+        exported.call(leaves, x),
+    ):
+        assert np.mean(np.asarray(out) != expected) < 0.02
+
+
 @each_kind
 def test_calibration_and_a_qat_step_on_sharded_parameters(kind):
     mesh, fn = mesh_of(kind), lambda p, x: model(p, x, kind)

@@ -146,21 +146,21 @@ def _natively(
     return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
 
 
-def _portably(x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
-    # A CPU multiplies in float32, so rounded inputs need not be rounded again to a narrow float.
-    x = x.astype(portable.result_dtype(x.dtype)) if params["quantize"] else x
-    return _in_xla(portable.on_cpu, x, *weight, **params)
+def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
+    # As in the native kernel, neither operand is rounded to a narrow float on its way in.
+    x = x if x.dtype == jnp.int8 else x.astype(portable.result_dtype(x.dtype))
+    return _in_xla(product, x, *weight, **params)
 
 
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
     x, values, *scales = types[:-1] if params["stacked"] else types
     if any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
-        fun: Any = _direct
+        fun = functools.partial(_portably, portable.direct)
     elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, params["layout"]):
         fun = functools.partial(_natively, kernel)
     else:
-        fun = _portably
+        fun = functools.partial(_portably, portable.on_cpu)
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 

@@ -126,7 +126,7 @@ def _product(
     x: jax.Array, values: jax.Array, scales: Any, layout: Layout, precision: Any, read: _Read
 ) -> jax.Array:
     if x.dtype != jnp.int8:
-        return _by_panels(x.astype(result_dtype(x.dtype)), values, scales, layout, precision, read)
+        return _by_panels(x, values, scales, layout, precision, read)
     # XLA has a fast int8 dot only for plain operands. JAX 0.10 misses it for a single row, and any
     # version misses it once a neighbouring transposition is folded in.
     rows = x.shape[1]
