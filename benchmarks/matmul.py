@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from measuring import LAYERS, THREADS, WORKING_SET, machine, median_seconds
+from measuring import LAYERS, MOST_COPIES, THREADS, WORKING_SET, copy_count, machine, median_seconds
 
 try:
     from matplotlib import pyplot
@@ -46,7 +46,7 @@ def memory_reader() -> Callable[[], Any]:
 def scanned_w8(w: jax.Array, layer: Any, x: np.ndarray) -> tuple[Callable[[], Any], int]:
     """One call that runs a stack of `w8` layers, as a model's does, and the bytes that it reads."""
     q = jq.quantize_params(layer, w, x, recipe="w8")
-    count = max(WORKING_SET // q.nbytes, 2)
+    count = copy_count(q.nbytes)
     stack = jax.tree.map(lambda leaf: jnp.repeat(leaf[None], count, 0), q)
     step = lambda x, w: (x + 1e-9 * layer(w, x).sum(), None)
     fn = jax.jit(jq.lift(lambda stack, x: jax.lax.scan(step, x, stack)[0], strict=True))
@@ -82,6 +82,8 @@ def measure(
         + "".join(f"{name:>10}" for name in runners)
     )
     table, notes = {}, []
+    if min(nbytes.values()) * MOST_COPIES < WORKING_SET:
+        notes.append(f"  these weights are so small that {MOST_COPIES} copies may stay in a cache")
     for rows in args.rows:
         x = rng.standard_normal((rows, shape[0]), np.float32)
         runs, expected = {name: runner(x) for name, runner in runners.items()}, x @ np.asarray(w)
@@ -130,13 +132,15 @@ def draw(tables: dict[tuple[str, str], Any], path: str) -> None:
 
 
 def count(text: str) -> int:
+    if "," in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has a comma; separate values with spaces")
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
 
 
 def shape_of(text: str) -> tuple[int, ...]:
-    if text.count("x") != 1:
+    if text.count("x") != 1 and "," not in text:
         raise argparse.ArgumentTypeError(f"write {text!r} as in 768x3072")
     return tuple(map(count, text.split("x")))
 
@@ -160,7 +164,7 @@ def main() -> None:
     parser.add_argument("--chart", type=chart_file, default="matmul.png", metavar="FILE")
     args, start = parser.parse_args(), time.perf_counter()
     rivals = ", ".join(f"{rival} for {name}" for name, rival in RIVALS.items())
-    print(f"{machine()}; {THREADS} threads\nRivals: {rivals}")
+    print(f"{machine()}; {THREADS} threads\nRivals: {rivals}", flush=True)
     read, shapes = memory_reader(), {f"{k}x{n}": (k, n) for k, n in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)

@@ -21,12 +21,18 @@ import jaxquant as jq
 LAYERS = {"(in,out)": lambda w, x: x @ w, "(out,in)": lambda w, x: jnp.einsum("mk,nk->mn", x, w)}
 # Each variant goes round this many bytes of weights, which is more than a cache holds.
 WORKING_SET = 256 << 20
+# Tiny weights would need so many copies that making them took minutes.
+MOST_COPIES = 1024
 # XLA's pool has a thread for each core that the process may use, and the peers get as many.
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def copy_count(nbytes: int) -> int:
+    return min(max(WORKING_SET // nbytes, 2), MOST_COPIES)
+
+
 def copies(weight: Any) -> Iterator[Any]:
-    count = max(WORKING_SET // sum(leaf.nbytes for leaf in jax.tree.leaves(weight)), 2)
+    count = copy_count(sum(leaf.nbytes for leaf in jax.tree.leaves(weight)))
     return itertools.cycle([jax.tree.map(jnp.copy, weight) for _ in range(count)])
 
 

@@ -12,7 +12,7 @@ import onnxruntime
 import qwix
 
 import jaxquant as jq
-from measuring import THREADS, WORKING_SET, call_next, copies
+from measuring import THREADS, call_next, copies, copy_count
 
 Runner = Callable[[np.ndarray], Callable[[], Any]]
 
@@ -32,7 +32,7 @@ def with_qwix(w: jax.Array, summed: int, int8_inputs: bool) -> Runner:
 
 def _session(operator: str, weights: dict[str, Any], **attributes: Any) -> Runner:
     """A session for each copy of the weight, all on one thread pool."""
-    count = max(WORKING_SET // sum(w.nbytes for w in weights.values()), 2)
+    count = copy_count(sum(w.nbytes for w in weights.values()))
     floats = lambda name: onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
     tensors = [onnx.numpy_helper.from_array(w, name) for name, w in weights.items()]
     node = onnx.helper.make_node(

@@ -20,6 +20,8 @@ def test_a_benchmark_finds_the_examples_that_it_imports(name):
     ("arguments", "message"),
     [
         ("--rows 1 0", "'0' is not a whole number from 1 up"),
+        ("--rows 1,16", "with spaces"),
+        ("--shapes 8x8,16x16", "with spaces"),
         ("--rounds -1", "'-1' is not a whole number"),
         ("--shapes 0x8", "'0' is not a whole number"),
         ("--shapes 768", "as in 768x3072"),
