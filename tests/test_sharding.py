@@ -178,6 +178,11 @@ def test_mistakes_name_the_cause_and_the_fix(sharding, message):
         jq.leaf_shardings(jq.quantize(uneven(3, 4)), sharding() if callable(sharding) else sharding)
 
 
+def test_shardings_with_other_keys_than_the_tree_are_refused():
+    with pytest.raises(ValueError, match=r"shardings do not match.*'v'.*'w'"):
+        jq.leaf_shardings({"w": jq.quantize(X)}, on(mesh_of(), {"v": P()}))
+
+
 @pytest.mark.parametrize("move", [jq.leaf_shardings, jq.QArray.to_device])
 @pytest.mark.parametrize(("spec", "cause"), [(P(None, "x"), "evenly"), (P(None, None), "too many")])
 def test_a_sharding_that_does_not_fit_names_the_array_and_not_a_leaf(move, spec, cause):

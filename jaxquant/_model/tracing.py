@@ -1,6 +1,7 @@
 """One trace of a model, which serves both to plan its quantization and to run it."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -67,7 +68,16 @@ class Trace:
 
         def call(*arrays: Any) -> Any:
             params, args, kwargs = substituted(tree, leaves, dict(zip(inputs, arrays, strict=True)))
-            return fn(params, *args, **kwargs)
+            try:
+                return fn(params, *args, **kwargs)
+            except TypeError as error:
+                if _refuses(fn, params, *args, **kwargs):
+                    error.add_note(
+                        f"The model's function was given its parameters and {len(args)} more "
+                        "positional arguments. Pass one for each of its inputs, and jaxquant's "
+                        "options by name, as in recipe='w4'."
+                    )
+                raise
 
         abstract = lambda x: float_type(x) if is_qarray(x) else x
         self.jaxpr, self._rebuild_output = trace(call, list(map(abstract, inputs.values())))
@@ -85,6 +95,14 @@ class Trace:
         pairs = [*{**self.params, **weights}.items(), *(("argument", x) for x in self._arguments)]
         values = [Named(x, name) if is_qarray(x) else x for name, x in pairs]
         return self._rebuild_output(map(unnamed, interpreter.run(self.jaxpr, values)))
+
+
+def _refuses(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:  # The latter if it has no signature.
+        return isinstance(error, TypeError)
+    return False
 
 
 def _flops(jaxpr: Any) -> int:

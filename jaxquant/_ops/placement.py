@@ -39,7 +39,15 @@ def leaf_shardings(tree: Any, shardings: Any) -> Any:
         each = lambda inner, x: spelt_out((*path, *inner), sharding, x)
         return jax.tree.map_with_path(each, part, is_leaf=is_qarray)
 
-    return jax.tree.map_with_path(subtree, shardings, tree, is_leaf=lambda x: x is None)
+    is_none = lambda x: x is None
+    try:
+        jax.tree.map(lambda *_: None, shardings, tree, is_leaf=is_none)
+    except ValueError as error:
+        raise ValueError(
+            "The shardings do not match the tree. Give them its keys and nesting, with one "
+            f"sharding or None for each QArray, array or whole branch. {error}"
+        ) from None
+    return jax.tree.map_with_path(subtree, shardings, tree, is_leaf=is_none)
 
 
 def _named(sharding: Any, name: str) -> Any:

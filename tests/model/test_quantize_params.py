@@ -218,6 +218,8 @@ def with_recipe(*rules):
         (lambda: jq.Rule("*", "w8", weight=jq.Scheme()), "either a preset or"),
         (lambda: jq.Rule("*", activation=jq.Scheme()), "add weight="),
         (lambda: jq.quantize_params(PARAMS, model, X), "model's function"),
+        (lambda: jq.quantize_params(model, PARAMS), "one for each of its inputs"),
+        (lambda: jq.quantize_params(jax.jit(model), PARAMS, X, X), "one for each of its inputs"),
         (lambda: jq.quantize_params(model, PARAMS, X, recipe=jq.Scheme()), "weight=scheme"),
         (
             lambda: jq.quantize_params(model, {**PARAMS, "head": {"w": X * jnp.nan}}, X),
@@ -228,3 +230,18 @@ def with_recipe(*rules):
 def test_mistakes_name_the_cause_and_the_fix(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("recipe", ["w4", jq.Rule("*", "w4")])
+def test_a_recipe_among_the_example_arguments_is_pointed_out(recipe):
+    layer = lambda p, x, mode=None: model(p, x)
+    with pytest.warns(UserWarning, match="as recipe="):
+        jq.quantize_params(layer, PARAMS, X, recipe)
+    q = jq.quantize_params(layer, PARAMS, X, kwargs={"mode": recipe})  # With no warning.
+    assert q["mlp"]["up"].scheme.dtype == "int8"
+
+
+def test_a_models_own_type_error_is_left_alone():
+    with pytest.raises(TypeError) as error:
+        jq.quantize_params(lambda p, x: len(1), PARAMS, X)
+    assert "jaxquant's options" not in "".join(getattr(error.value, "__notes__", []))
