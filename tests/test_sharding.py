@@ -179,7 +179,7 @@ def test_mistakes_name_the_cause_and_the_fix(sharding, message):
 
 
 def test_shardings_with_other_keys_than_the_tree_are_refused():
-    with pytest.raises(ValueError, match=r"shardings do not match.*'v'.*'w'"):
+    with pytest.raises(ValueError, match=r"(?s)shardings do not match.*'v'.*'w'"):
         jq.leaf_shardings({"w": jq.quantize(X)}, on(mesh_of(), {"v": P()}))
 
 
