@@ -29,7 +29,7 @@ struct Panels : Unpacker<Isa, A> {
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   // Bytes are multiplied so fast that two passes outrun an Intel core's memory, so there up to this
-  // many share the fetching. Other arithmetics measured no faster for it.
+  // many share the fetching. Other arithmetics, and deep panels of a (k, n) weight, gain nothing.
   static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
   // In which of its turns a pass fetches.
   enum Turns { kNone, kAll, kSome };
@@ -62,7 +62,8 @@ struct Panels : Unpacker<Isa, A> {
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
-    const int64_t fetchers = fetching_.by_pages ? Max(2, Min(passes, kMostFetchers)) : 2;
+    const bool shared = fetching_.by_pages && (few || transposed_);
+    const int64_t fetchers = shared ? Max(2, Min(passes, kMostFetchers)) : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
     Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
