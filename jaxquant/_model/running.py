@@ -1,7 +1,6 @@
 """Runs a model, compiled, on batches of data with some of its weights replaced."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from jaxquant._array.qarray import is_parameter
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.lift import interpret, substituted
 from jaxquant._model.reporting import listed
-from jaxquant._model.tracing import is_array, with_weights
+from jaxquant._model.tracing import is_array, refusal, with_weights
 
 Batch = tuple[Any, ...]
 # Runs a model, with these weights in place of its own.
@@ -24,17 +23,11 @@ class Model(NamedTuple):
     kwargs: Mapping[str, Any]
 
     def check_takes(self, batch: Batch) -> None:
-        try:
-            signature = inspect.signature(self.fn, follow_wrapped=False)
-        except (TypeError, ValueError):  # It has none.
-            return
-        try:
-            signature.bind(self.params, *batch, **self.kwargs)
-        except TypeError as error:
+        if error := refusal(self.fn, (self.params, *batch), self.kwargs, follow_wrapped=False):
             raise TypeError(
                 f"The model cannot take a batch of {len(batch)} items ({error}). data must be a "
                 "list of tuples of its arguments, such as [(x, y)]."
-            ) from None
+            )
 
     def compiled(self, body: Callable[[Run, Any, Any], Any]) -> Callable[..., Any]:
         """`body(run, weights, carry)` as a function of (batch, weights, carry). It reuses carry."""

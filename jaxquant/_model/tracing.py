@@ -71,7 +71,7 @@ class Trace:
             try:
                 return fn(params, *args, **kwargs)
             except TypeError as error:
-                if _refuses(fn, params, *args, **kwargs):
+                if refusal(fn, (params, *args), kwargs, follow_wrapped=True):
                     error.add_note(
                         f"The model's function was given its parameters and {len(args)} more "
                         "positional arguments. Pass one for each of its inputs, and jaxquant's "
@@ -97,12 +97,22 @@ class Trace:
         return self._rebuild_output(map(unnamed, interpreter.run(self.jaxpr, values)))
 
 
-def _refuses(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+def refusal(
+    fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], *, follow_wrapped: bool
+) -> TypeError | None:
+    """Why the signature of `fn` cannot take these arguments, if it cannot.
+
+    A wrapper may supply arguments, so what it wraps can explain a failed call but not predict one.
+    """
     try:
-        inspect.signature(fn).bind(*args, **kwargs)
-    except (TypeError, ValueError) as error:  # The latter if it has no signature.
-        return isinstance(error, TypeError)
-    return False
+        signature = inspect.signature(fn, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):  # It has none.
+        return None
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return error
+    return None
 
 
 def _flops(jaxpr: Any) -> int:
