@@ -35,7 +35,7 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
     if constexpr (!A::kSplit) {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
     }
-    Panels<Isa, A>(p, b, scratch).Run(p.m, p.few);
+    Panels<Isa, A>(p, b, scratch).Run(p.few);
   });
 }
 

@@ -38,13 +38,13 @@ struct Panels : Unpacker<Isa, A> {
 
   // Every row of x passes over each panel.
   // Meanwhile the multiplications hide the fetching of what comes next.
-  void Run(int64_t m, bool few) const {
+  void Run(bool few) const {
     // Rows of a weight often share a cache set, so several lines of each are read together.
     const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4;
     constexpr int64_t kStripSteps =
         4096 / kBytes;  // Four vectors this deep fill half of a first cache.
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
-    const int64_t deeper = !A::kGrouped && m > kFewRows ? 2 : 1;
+    const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
     const int64_t quads = !few          ? kSteps / kPlanes
                           : transposed_ ? Max(16, kStripSteps / kPlanes)
                                         : Min(16, 64 / kPlanes) * deeper;
