@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <optional>
 #include <random>
 #include <thread>
 #include <vector>
@@ -31,14 +32,14 @@ static void Put(std::vector<char>& to, Type type, float value) {
 }
 
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
-                      bool by_pages) {
+                      std::optional<bool> by_pages) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.fetching = {by_pages || chance() % 2 == 0, chance() % 2 == 0};
+  p.fetching = {by_pages.value_or(chance() % 2 == 0), chance() % 2 == 0};
   p.x_type = integer && !nibbles && chance() % 2 ? Type::kInt8
              : chance() % 2                      ? Type::kFloat32
                                                  : Type::kBfloat16;
@@ -110,8 +111,10 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
         for (int64_t i = 0; i < k; ++i) sum += x[row * k + i] * column[i];
         float found;
         std::memcpy(&found, &out[row * n + col], 4);
-        wrong += sum != (p.x_type == Type::kInt8 ? static_cast<int32_t>(out[row * n + col])
-                                                 : double{found});
+        // The longest integer sums have more bits than a float, and are rounded once.
+        wrong += p.x_type == Type::kInt8 ? sum != static_cast<int32_t>(out[row * n + col])
+                 : integer && !nibbles   ? static_cast<float>(sum) != found
+                                         : sum != found;
       }
     }
   }
@@ -125,7 +128,7 @@ int main(int, char** arguments) {
 #ifdef JQ_AMX
   if (amx) MayUseAmx();  // The emulation needs no permission.
 #endif
-  const auto check = [&](int64_t m, int64_t k, int64_t n, bool by_pages = false) {
+  const auto check = [&](int64_t m, int64_t k, int64_t n, std::optional<bool> by_pages = {}) {
     if (amx && m <= kStreamRows) return;
     for (int variant = 0; variant < (amx ? 8 : 4); ++variant, ++products) {
       wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, by_pages);
@@ -140,8 +143,10 @@ int main(int, char** arguments) {
   check(1, 391, 4099), check(7, 130, 2051), check(50, 1031, 67), check(53, 9, 261),
       check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
   // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
-  for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, true);
-  check(1, 5, 8192, true), check(1, 11, 8193, true), check(1, 581, 3101, true);
+  for (bool by_pages : {false, true}) {
+    for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, by_pages);
+    check(1, 5, 8192, by_pages), check(1, 11, 8193, by_pages), check(1, 581, 3101, by_pages);
+  }
   for (int k : {3, 8, 13, 391}) {
     check(2, k, 3101, true), check(3, k, 767 + k, true), check(4, k, 1541, true);
   }
