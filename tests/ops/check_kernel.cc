@@ -1,5 +1,5 @@
 // Compares a kernel with plain loops, on buffers of the exact size and on threads. Every value is a
-// small whole number or a power of two, so float sums are exact too.
+// small whole number or a power of two, so float sums are exact too; see also CountChanged.
 //
 // The kernel is linked in as kChecked, and the program's argument is the name of its file.
 #include <algorithm>
@@ -31,8 +31,15 @@ static void Put(std::vector<char>& to, Type type, float value) {
   for (int i = 0; i < size; ++i) to.push_back(bits >> 8 * i);
 }
 
+static void Multiply(const Problem& p, int64_t batch, int most_threads) {
+  std::vector<std::thread> threads;
+  MultiplyAll(kChecked, p, batch,
+              {most_threads, [&](std::function<void()> work) { threads.emplace_back(work); }});
+  for (std::thread& thread : threads) thread.join();
+}
+
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
-                      std::optional<bool> by_pages) {
+                      std::optional<bool> by_pages, int threads) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
@@ -86,10 +93,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.x = stored_x.data(), p.w = w.data(), p.out = out.data(), p.scales = stored_scales.data();
   p.zeros = affine ? zeros.data() : nullptr, p.levels = nibbles ? levels : nullptr;
 
-  std::vector<std::thread> threads;
-  MultiplyAll(kChecked, p, batch,
-              {3, [&](std::function<void()> work) { threads.emplace_back(work); }});
-  for (std::thread& thread : threads) thread.join();
+  Multiply(p, batch, threads);
 
   int wrong = 0;
   std::vector<double> column(k);
@@ -121,6 +125,25 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   return wrong;
 }
 
+// Here sums are rounded, so their order shows. Counts the numbers of threads that change a bit.
+static int CountChanged(int64_t m, int64_t k, int64_t n, bool integer) {
+  Problem p{};
+  p.m = m, p.k = k, p.n = p.w_stride = n, p.integer = integer, p.x_type = Type::kFloat32;
+  p.scale_type = Type::kFloat32, p.group_shift = 5, p.groups = (k + 31) / 32, p.fetching = {true};
+  std::vector<float> x(m * k), scales(p.groups * n), alone(m * n), shared(m * n);
+  std::vector<uint8_t> w((k + 1) / 2 * n);
+  const float levels[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  for (float& value : x) value = chance() / 7e9f;
+  for (float& value : scales) value = chance() / 7e9f;
+  for (uint8_t& byte : w) byte = chance();
+  p.x = x.data(), p.w = w.data(), p.scales = scales.data(), p.levels = levels;
+  p.out = alone.data(), Multiply(p, 1, 1);
+  int changed = 0;
+  p.out = shared.data();
+  for (int threads : {3, 8}) Multiply(p, 1, threads), changed += shared != alone;
+  return changed;
+}
+
 int main(int, char** arguments) {
   int wrong = 0, products = 0;
   const std::string_view name = arguments[1];
@@ -128,10 +151,11 @@ int main(int, char** arguments) {
 #ifdef JQ_AMX
   if (amx) MayUseAmx();  // The emulation needs no permission.
 #endif
-  const auto check = [&](int64_t m, int64_t k, int64_t n, std::optional<bool> by_pages = {}) {
+  const auto check = [&](int64_t m, int64_t k, int64_t n, std::optional<bool> by_pages = {},
+                         int threads = 3) {
     if (amx && m <= kStreamRows) return;
     for (int variant = 0; variant < (amx ? 8 : 4); ++variant, ++products) {
-      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, by_pages);
+      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, by_pages, threads);
     }
   };
   for (int m : {1, 2, 3, 4, 5, 13}) {
@@ -151,6 +175,10 @@ int main(int, char** arguments) {
     check(2, k, 3101, true), check(3, k, 767 + k, true), check(4, k, 1541, true);
   }
   check(49, 261, 131, true), check(96, 131, 3075, true), check(97, 131, 200, true);
+  // Cuts along k: of strips, in even and odd numbers, with pieces of columns, and into many parts.
+  check(5, 1931, 161, true), check(7, 1409, 331, true), check(13, 1699, 97, true);
+  check(1, 389, 5501, true, 2), check(2, 1543, 1361, {}, 7);
+  if (!amx) wrong += CountChanged(1, 1543, 1361, integer) + CountChanged(5, 1931, 161, integer);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

@@ -42,7 +42,8 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
 template <class Isa>
 constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
 template <class Isa>
-constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows};
+constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows,
+                              Isa::kSaturates ? 12 : 32};
 
 }  // namespace
 }  // namespace jaxquant

@@ -61,7 +61,8 @@ struct Block {
 // unpacked in strips that fit the first cache, and for more it is, in panels that fit the second.
 // Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
-// The largest blocks that a kernel accepts. Only a streamed (k, n) weight may be cut along k.
+// The largest blocks that a kernel accepts. Only a (k, n) weight may be cut along k: for
+// up to kStreamRows rows, or as many as its Kernel says.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
@@ -77,6 +78,7 @@ struct Kernel {
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
   int64_t few_rows_by_pages = kFewRows;  // The most rows that are few, when fetching by pages
+  int64_t cut_rows_by_pages = 0;         // The most rows at which strips gain from a cut along k
 };
 // For a float x, where only the vectors matter.
 extern const Kernel kAvx2Floats, kAvx512Floats, kNeonFloats;

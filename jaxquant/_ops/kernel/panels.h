@@ -9,9 +9,9 @@ namespace {
 template <class Isa, class A>
 struct Panels : Unpacker<Isa, A> {
   using Base = Unpacker<Isa, A>;
-  using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
-      Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_, Base::fetching_, Base::Splat,
-      Base::Unpack, Base::Beside;
+  using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
+      Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
+      Base::fetching_, Base::Splat, Base::Unpack, Base::Beside;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
@@ -51,7 +51,7 @@ struct Panels : Unpacker<Isa, A> {
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
     constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
     const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kRun / deeper);
-    const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_, quads),
+    const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_ - first_, quads),
                   width = vecs * kLanes;
     Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
@@ -66,11 +66,11 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t fetchers = shared ? Max(2, Min(passes, kMostFetchers)) : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
-    Ahead next(w_, (transposed_ ? width : 4 * quads) * w_stride_, transposed_ ? bytes_ : cols_,
-               w_stride_, fetching_, pace);
+    Ahead next(w_ + 4 * first_ * w_stride_, (transposed_ ? width : 4 * quads) * w_stride_,
+               transposed_ ? bytes_ : cols_, w_stride_, fetching_, pace);
     const Rest* rests[A::kSplit ? kMaxRows / kTileRows : 1];
     for (int64_t unit = 0; unit < across * down; ++unit) {
-      panel.first = (transposed_ ? unit % down : unit / across) * quads;
+      panel.first = first_ + (transposed_ ? unit % down : unit / across) * quads;
       panel.col = (transposed_ ? unit / down : unit % across) * width;
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
@@ -109,7 +109,7 @@ struct Panels : Unpacker<Isa, A> {
           FetchingTiles<kSome>(rows, work, corner, next);
         }
         if constexpr (A::kSplit) {
-          if (panel.first == 0) rests[pass] = x_.Rests(row);
+          if (panel.first == first_) rests[pass] = x_.Rests(row);
           AddRests(panel, rests[pass], work.totals);
         }
       }

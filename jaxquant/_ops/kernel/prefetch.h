@@ -18,7 +18,8 @@ JQ_INLINE void Prefetch(uintptr_t address) {
 // cache lines and moves on by `pace` bytes. A caller must keep that pace with its reading: lines
 // fetched too early are evicted, and then read twice.
 //
-// With `by_pages`, long rows are walked kWays at a time, and contiguous ones as rows of a page.
+// With `by_pages`, rows that are longer than a deep panel's are walked kWays at a time, and
+// contiguous ones as rows of a page.
 template <int kLines>
 class Prefetcher {
   static constexpr int64_t kPage = 4096, kWays = 8;
@@ -28,7 +29,7 @@ class Prefetcher {
              int64_t pace = 64 * kLines)
       : width_(width), stride_(stride), pace_(pace), into_first_(how.into_first) {
     if (how.by_pages && width >= stride) width_ = stride_ = kPage;
-    by_pages_ = how.by_pages && width_ >= kPage / 2;
+    by_pages_ = how.by_pages && width_ > kMaxPanelCols;
     at_ = Address(base) + (by_pages_ ? Max(lead, kWays * stride_) : lead);
     step_ = by_pages_ ? stride_ : pace;
     end_ = at_ + (by_pages_ ? kWays * stride_ : width_);

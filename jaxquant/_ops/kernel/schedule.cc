@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "parts.h"
 #include "standby.h"
 #include "workspace.h"
 
@@ -20,6 +21,8 @@ constexpr int64_t kStreamCols = kMaxStreamCols / 2;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
+
+bool HasWholeSums(const Problem& p) { return p.integer && !p.levels; }
 
 // A task for each row of x, or tile of rows.
 Stage RowTasks(int64_t rows, int64_t length) {
@@ -47,15 +50,6 @@ Problem Nth(Problem p, int64_t index) {
   return p;
 }
 
-template <class Sum>
-void AddParts(void* total, const void* parts, int64_t count, int64_t size) {
-  Sum* __restrict to = static_cast<Sum*>(total);
-  const Sum* __restrict from = static_cast<const Sum*>(parts);
-  for (int64_t part = 0; part < count; ++part, from += size) {
-    for (int64_t i = 0; i < size; ++i) to[i] += from[i];
-  }
-}
-
 // Turns a block's sums into results, in place.
 template <class Sum>
 void ApplyScales(const Problem& p, const Block& b) {
@@ -73,26 +67,40 @@ void ApplyScales(const Problem& p, const Block& b) {
   }
 }
 
+// A (k, n) weight is read fastest in whole rows, so for a few rows of x it is cut along k.
+int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t threads) {
+  if (p.m <= kStreamRows) {
+    const int64_t most =
+        std::min({p.k / 192, CeilDiv(8, CeilDiv(p.n, kStreamCols)), work / kWeightsPerThread});
+    int64_t parts = 1;
+    while (2 * parts <= most) parts *= 2;  // An odd part would keep the other threads waiting.
+    // Float sums must be the same for any number of threads, so their cuts follow the shape alone.
+    return HasWholeSums(p) ? std::min(parts, threads) : parts;
+  }
+  // Strips are cut only where the threads would otherwise get narrow blocks, and each part is deep
+  // enough to pay for adding it.
+  if (!HasWholeSums(p) || !p.fetching.by_pages || p.m > kernel.cut_rows_by_pages) return 1;
+  int64_t parts = std::min(threads / CeilDiv(p.n, kMaxStripCols), p.k / (64 * p.m));
+  while (parts > 1 && threads % parts) --parts;
+  return std::max<int64_t>(parts, 1);
+}
+
 // How a batch of products is cut into blocks, and a block's columns into pieces: a task each.
 struct Tiling {
   int64_t threads, rows, row_blocks, depth, parts, cols, col_blocks, piece, pieces, tasks;
 
-  Tiling(const Problem& p, int64_t batch, int64_t most_threads) {
+  Tiling(const Kernel& kernel, const Problem& p, int64_t batch, int64_t most_threads) {
     const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
     threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, most_threads);
     // A tile has six rows, or kPreparedRows.
     rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 3 * kPreparedRows),
     row_blocks = CeilDiv(p.m, rows);
 
-    // A streamed (k, n) weight is read fastest in whole rows, so it is cut along k. The cuts depend
-    // on the shape alone, which keeps float sums the same for any number of threads.
-    const bool by_rows = p.m <= kStreamRows && !p.transposed;
-    const bool cut = by_rows && batch == 1 && work >= 2 * kWeightsPerThread;
-    const int64_t most = CeilDiv(8, CeilDiv(p.n, kStreamCols));
-    depth = RoundUp(CeilDiv(p.k, cut ? std::clamp<int64_t>(p.k / 192, 1, most) : 1), 32);
-    parts = CeilDiv(p.k, depth);
+    const int64_t wanted = batch == 1 && !p.transposed ? PartsFor(kernel, p, work, threads) : 1;
+    depth = RoundUp(CeilDiv(p.k, wanted), 32), parts = CeilDiv(p.k, depth);
 
     // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
+    const bool by_rows = p.m <= kStreamRows && !p.transposed;
     const bool by_strips = p.m > kStreamRows && p.few;
     const int64_t strip =
         p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
@@ -128,15 +136,16 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   // an odd number of cache lines, so that rows do not share cache sets.
   const int64_t padded = RoundUp(p.k, kDepthUnit);
   p.row_words = (CeilDiv(padded / 8 * (p.integer ? 12 : 10) + 18, 16) | 1) * 16;
-  const Workspace prepared(batch * p.m * p.row_words * 4);
-  p.rows = static_cast<uint32_t*>(prepared.get());
-  const bool quantizes = p.integer && p.x_type != Type::kInt8, whole_sums = p.integer && !p.levels;
+  const Tiling t(kernel, p, batch, pool.threads);
+  const int64_t words = batch * p.m * p.row_words;
+  const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
+  p.rows = static_cast<uint32_t*>(workspace.get());
+  const Parts parts(p, t.parts, t.col_blocks * t.pieces, p.rows + words);
+  const bool quantizes = p.integer && p.x_type != Type::kInt8;
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
-  const auto apply_scales = whole_sums ? ApplyScales<int32_t> : ApplyScales<float>;
-  const Tiling t(p, batch, pool.threads);
-  const int64_t parts = t.parts, size = p.m * p.n;
-  const std::unique_ptr<char[]> partial(parts > 1 ? new char[(parts - 1) * size * 4] : nullptr);
+  const auto apply_scales = HasWholeSums(p) ? ApplyScales<int32_t> : ApplyScales<float>;
+  const auto finish = HasWholeSums(p) ? &Parts::Finish<uint32_t> : &Parts::Finish<float>;
 
   const int64_t tiles = CeilDiv(p.m, kPreparedRows), tile_values = CeilDiv(p.m * p.k, tiles);
   const auto prepare = [&](int64_t tile, bool crowded) {
@@ -145,18 +154,23 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     return kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
   };
   const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
+    int64_t piece = task % (t.col_blocks * t.pieces);
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
     const int64_t within = digit(t.pieces) * t.piece, col = digit(t.col_blocks) * t.cols + within;
     const int64_t cols = std::min({count * t.piece, t.cols - within, p.n - col});
     if (cols <= 0) return;
     const int64_t row = digit(t.row_blocks) * t.rows, rows = std::min(t.rows, p.m - row);
-    const int64_t part = digit(parts), k = part * t.depth;
+    const int64_t part = digit(t.parts), k = part * t.depth;
     Problem own = Nth(p, task);
     own.crowded = crowded;
-    void* out = part ? &partial[(part - 1) * size * 4] : own.out;
-    const Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
+    void* out = part ? parts.Sums(part) : own.out;
+    Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
     kernel.multiply(own, block, Scratch());
-    if (parts == 1) apply_scales(own, block);
+    if (t.parts == 1) return apply_scales(own, block);
+    for (; block.col < col + cols; block.col += t.piece, ++piece) {
+      block.cols = std::min(t.piece, col + cols - block.col);
+      if ((parts.*finish)(part, piece, block)) apply_scales(own, block);
+    }
   };
   // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
   const Stage each_tile = RowTasks(batch * tiles, tile_values);
@@ -173,9 +187,6 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
       if (stage == 1 && crowded()) prepare(tile, true);
     }
   });
-  if (parts == 1) return;
-  (whole_sums ? AddParts<uint32_t> : AddParts<float>)(p.out, partial.get(), parts - 1, size);
-  apply_scales(p, {0, p.m, 0, p.n, 0, p.k, p.out});
 }
 
 void QuantizeAll(const float* x, int64_t rows, int64_t length, int8_t* codes, float* scales,

@@ -1,0 +1,54 @@
+// Adds up a product that was cut along k.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "kernel.h"
+
+namespace jaxquant {
+
+// Neighbouring parts are added in pairs, then pairs of those, each by the thread that finishes
+// second. So no thread waits, most sums are still in its cache, and their order is always the same.
+class Parts {
+ public:
+  // The first part's sums go to the result, and the others' to `memory`, of Bytes(p, count).
+  // Each part is finished in the same `pieces` of columns.
+  Parts(const Problem& p, int64_t count, int64_t pieces, void* memory)
+      : count_(count),
+        n_(p.n),
+        size_(p.m * p.n),
+        out_(p.out),
+        memory_(memory),
+        half_done_(count > 1 ? new std::atomic<bool>[pieces * count] {} : nullptr) {}
+
+  static int64_t Bytes(const Problem& p, int64_t count) { return (count - 1) * p.m * p.n * 4; }
+
+  void* Sums(int64_t part) const {
+    return part ? static_cast<uint32_t*>(memory_) + (part - 1) * size_ : out_;
+  }
+
+  // Returns true to one part's caller, once the result holds the whole sums of the piece `b`.
+  template <class Sum>
+  bool Finish(int64_t part, int64_t piece, const Block& b) const {
+    for (int64_t step = 1; step < count_; step *= 2) {
+      const int64_t left = part & -2 * step, right = left + step;
+      if (right >= count_) continue;
+      if (!half_done_[piece * count_ + right].exchange(true)) return false;
+      for (int64_t row = b.row; row < b.row + b.rows; ++row) {
+        Sum* __restrict to = static_cast<Sum*>(Sums(left)) + row * n_ + b.col;
+        const Sum* __restrict from = static_cast<Sum*>(Sums(right)) + row * n_ + b.col;
+        for (int64_t i = 0, cols = b.cols; i < cols; ++i) to[i] += from[i];
+      }
+    }
+    return true;
+  }
+
+ private:
+  int64_t count_, n_, size_;
+  void *out_, *memory_;
+  std::unique_ptr<std::atomic<bool>[]> half_done_;  // For each piece, by a pair's right half
+};
+
+}  // namespace jaxquant
