@@ -126,17 +126,18 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
 }
 
 // Here sums are rounded, so their order shows. Counts the numbers of threads that change a bit.
-static int CountChanged(int64_t m, int64_t k, int64_t n, bool integer) {
+static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer) {
   Problem p{};
   p.m = m, p.k = k, p.n = p.w_stride = n, p.integer = integer, p.x_type = Type::kFloat32;
-  p.scale_type = Type::kFloat32, p.group_shift = 5, p.groups = (k + 31) / 32, p.fetching = {true};
+  p.group_shift = nibbles ? 5 : 30, p.groups = nibbles ? (k + 31) / 32 : 1, p.fetching = {true};
   std::vector<float> x(m * k), scales(p.groups * n), alone(m * n), shared(m * n);
-  std::vector<uint8_t> w((k + 1) / 2 * n);
+  std::vector<uint8_t> w((nibbles ? (k + 1) / 2 : k) * n);
   const float levels[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
   for (float& value : x) value = chance() / 7e9f;
   for (float& value : scales) value = chance() / 7e9f;
   for (uint8_t& byte : w) byte = chance();
-  p.x = x.data(), p.w = w.data(), p.scales = scales.data(), p.levels = levels;
+  p.x = x.data(), p.w = w.data();
+  if (nibbles) p.scale_type = Type::kFloat32, p.scales = scales.data(), p.levels = levels;
   p.out = alone.data(), Multiply(p, 1, 1);
   int changed = 0;
   p.out = shared.data();
@@ -174,11 +175,15 @@ int main(int, char** arguments) {
   for (int k : {3, 8, 13, 391}) {
     check(2, k, 3101, true), check(3, k, 767 + k, true), check(4, k, 1541, true);
   }
-  check(49, 261, 131, true), check(96, 131, 3075, true), check(97, 131, 200, true);
-  // Cuts along k: of strips, in even and odd numbers, with pieces of columns, and into many parts.
+  check(2, 37, 8191, true), check(49, 261, 131, true), check(96, 131, 3075, true),
+      check(97, 131, 200, true);
+  // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, true), check(7, 1409, 331, true), check(13, 1699, 97, true);
-  check(1, 389, 5501, true, 2), check(2, 1543, 1361, {}, 7);
-  if (!amx) wrong += CountChanged(1, 1543, 1361, integer) + CountChanged(5, 1931, 161, integer);
+  check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
+  for (int nibbles = 0; !amx && nibbles < 2; ++nibbles) {
+    wrong +=
+        CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
+  }
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

@@ -62,7 +62,7 @@ struct Block {
 // Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts. Only a (k, n) weight may be cut along k: for
-// up to kStreamRows rows, or as many as its Kernel says.
+// up to kStreamRows rows, or as many as its Kernel says, which is at most kFewRows.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;

@@ -14,14 +14,14 @@ namespace jaxquant {
 class Parts {
  public:
   // The first part's sums go to the result, and the others' to `memory`, of Bytes(p, count).
-  // Each part is finished in the same `pieces` of columns.
-  Parts(const Problem& p, int64_t count, int64_t pieces, void* memory)
+  // Each part is finished in the same `blocks` of columns.
+  Parts(const Problem& p, int64_t count, int64_t blocks, void* memory)
       : count_(count),
         n_(p.n),
         size_(p.m * p.n),
         out_(p.out),
         memory_(memory),
-        half_done_(count > 1 ? new std::atomic<bool>[pieces * count] {} : nullptr) {}
+        half_done_(count > 1 ? new std::atomic<bool>[blocks * count] {} : nullptr) {}
 
   static int64_t Bytes(const Problem& p, int64_t count) { return (count - 1) * p.m * p.n * 4; }
 
@@ -29,13 +29,13 @@ class Parts {
     return part ? static_cast<uint32_t*>(memory_) + (part - 1) * size_ : out_;
   }
 
-  // Returns true to one part's caller, once the result holds the whole sums of the piece `b`.
+  // Returns true to one part's caller, once the result holds the whole sums of `b`.
   template <class Sum>
-  bool Finish(int64_t part, int64_t piece, const Block& b) const {
+  bool Finish(int64_t part, int64_t block, const Block& b) const {
     for (int64_t step = 1; step < count_; step *= 2) {
       const int64_t left = part & -2 * step, right = left + step;
       if (right >= count_) continue;
-      if (!half_done_[piece * count_ + right].exchange(true)) return false;
+      if (!half_done_[block * count_ + right].exchange(true)) return false;
       for (int64_t row = b.row; row < b.row + b.rows; ++row) {
         Sum* __restrict to = static_cast<Sum*>(Sums(left)) + row * n_ + b.col;
         const Sum* __restrict from = static_cast<Sum*>(Sums(right)) + row * n_ + b.col;
@@ -48,7 +48,7 @@ class Parts {
  private:
   int64_t count_, n_, size_;
   void *out_, *memory_;
-  std::unique_ptr<std::atomic<bool>[]> half_done_;  // For each piece, by a pair's right half
+  std::unique_ptr<std::atomic<bool>[]> half_done_;  // For each block, by a pair's right half
 };
 
 }  // namespace jaxquant

@@ -101,23 +101,21 @@ struct Tiling {
 
     // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
     const bool by_rows = p.m <= kStreamRows && !p.transposed;
-    const bool by_strips = p.m > kStreamRows && p.few;
     const int64_t strip =
         p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
     const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
     // A stream of bytes does so little else that its sums must fit the first cache.
-    // Fetched by pages, one row measured faster at twice the usual width.
-    const bool lone = p.m == 1 && !p.levels && !p.scales && p.fetching.by_pages;
+    // Fetched by pages, one row, or two of integers, measured faster at twice the usual width.
+    const bool wide = p.fetching.by_pages && p.m <= 1 + p.integer;
     const int64_t stream =
-        lone ? kMaxStreamCols : kStreamCols / (p.integer && !p.levels && p.m > 2 ? 2 : 1);
-    const int64_t widest = by_rows ? stream : by_strips ? strip : panel;
+        wide ? kMaxStreamCols : kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
+    const int64_t widest = by_rows ? stream : p.few ? strip : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);
 
-    // A block stays whole if it is small, or needs its width to read fast.
-    const int64_t narrowest =
-        p.transposed || p.m > kFewRows ? kColumnUnit : cols / CeilDiv(cols, kStreamCols);
+    // A block stays whole if it is small, or needs its width to read fast, as all in parts do.
+    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit : cols;
     const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
     pieces = std::clamp<int64_t>(std::min(cols / narrowest, worth), 1, 4);
     piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
@@ -140,7 +138,7 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   const int64_t words = batch * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
   p.rows = static_cast<uint32_t*>(workspace.get());
-  const Parts parts(p, t.parts, t.col_blocks * t.pieces, p.rows + words);
+  const Parts parts(p, t.parts, t.col_blocks, p.rows + words);
   const bool quantizes = p.integer && p.x_type != Type::kInt8;
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
@@ -154,7 +152,6 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     return kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
   };
   const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
-    int64_t piece = task % (t.col_blocks * t.pieces);
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
     const int64_t within = digit(t.pieces) * t.piece, col = digit(t.col_blocks) * t.cols + within;
     const int64_t cols = std::min({count * t.piece, t.cols - within, p.n - col});
@@ -164,13 +161,9 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     Problem own = Nth(p, task);
     own.crowded = crowded;
     void* out = part ? parts.Sums(part) : own.out;
-    Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
+    const Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
     kernel.multiply(own, block, Scratch());
-    if (t.parts == 1) return apply_scales(own, block);
-    for (; block.col < col + cols; block.col += t.piece, ++piece) {
-      block.cols = std::min(t.piece, col + cols - block.col);
-      if ((parts.*finish)(part, piece, block)) apply_scales(own, block);
-    }
+    if ((parts.*finish)(part, col / t.cols, block)) apply_scales(own, block);
   };
   // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
   const Stage each_tile = RowTasks(batch * tiles, tile_values);

@@ -37,11 +37,12 @@ struct Streams : Operands<Isa, A> {
   template <int M>
   void Stream() const {
     if (transposed_) return StreamDots<M>();
-    // Eight rows of about a page are fetched best as they are read. They also halve the loads and
-    // stores of sums, which with more rows of x pays at less width. Widening to floats takes too
-    // long to gain in narrow vectors, or at two rows.
+    // Eight rows of about a page, or shorter ones that lie apart, are fetched best as they are
+    // read. They also halve the loads and stores of sums, which with more rows of x pays at less
+    // width. Widening to floats takes too long to gain in narrow vectors, or at two rows.
     if constexpr (!A::kGrouped && (A::kInteger || (kBytes == 64 && M != 2))) {
-      if (fetching_.by_pages && cols_ >= (M <= 2 ? 3072 : kAlongLead)) return StreamRows<M, 2>();
+      const int64_t least = M > 2 ? kAlongLead : cols_ < n_ ? 1024 : 3072;
+      if (fetching_.by_pages && cols_ >= least) return StreamRows<M, 2>();
     }
     StreamRows<M>();
   }
