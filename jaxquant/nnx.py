@@ -15,7 +15,7 @@ from jaxquant._model import weights
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
-from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, warn_of_stray_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import Trace
 from jaxquant._model.tuning import MEMORY_BUDGET
@@ -64,6 +64,7 @@ def qat(
     Static ranges start from `example_args`, update after `train()` and stay fixed after `eval()`.
     Learned scales are Params. With a `key`, weights are rounded stochastically in training.
     """
+    warn_of_stray_recipe(example_args, recipe, default="w8a8")
     fn, params, named = _as_function(model, method, example_args, kwargs)
     recipe = without_data(as_recipe(recipe), "QAT")
     choices = plan(Trace(fn, params, example_args, named), recipe, measured=True)

@@ -10,7 +10,7 @@ import jax
 
 from jaxquant._array import taps
 from jaxquant._model.plan import plan, tied_names
-from jaxquant._model.recipe import PRESETS, Recipe, Rule, as_recipe, without_data
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, warn_of_stray_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.running import Model, batches, check_data
 from jaxquant._model.static_ranges import calibrate_ranges
@@ -61,8 +61,7 @@ def quantize_params(
         raise ValueError(
             f"memory_budget must be a number of bytes, such as 2**30, not {memory_budget!r}."
         )
-    if isinstance(recipe, str) and recipe == "w8":
-        _warn_of_stray_recipe(example_args)
+    warn_of_stray_recipe(example_args, recipe, default="w8")
     recipe = as_recipe(recipe)
     trace = Trace(fn, params, example_args, kwargs or {})
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in trace.params.values())
@@ -107,14 +106,3 @@ def quantize_params(
     for names in tied_names(weights):
         weights |= dict.fromkeys(names, placed_like(weights[names[0]], trace.params[names[0]]))
     return with_weights(params, weights)
-
-
-def _warn_of_stray_recipe(example_args: tuple[Any, ...]) -> None:
-    """A function with an optional argument would take it, and the default recipe would apply."""
-    last = example_args[-1] if example_args else None
-    if isinstance(last, Recipe | Rule) or (isinstance(last, str) and last in set(PRESETS) - {"w8"}):
-        warnings.warn(
-            "The last example argument looks like a recipe, but it goes to the model's function, "
-            "and the recipe is 'w8'. Pass it as recipe=, or, if it is the function's, in kwargs=.",
-            stacklevel=3,
-        )

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import warnings
 from collections.abc import Sequence
 
 from jaxquant._array.scheme import CONTRACTING, Scheme
@@ -134,6 +135,22 @@ def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
         f"recipe must be a preset such as 'w8', or a Recipe, not {recipe!r}. "
         "For a scheme of your own, pass Recipe(Rule('*', weight=scheme))."
     )
+
+
+def warn_of_stray_recipe(example_args: Sequence[object], recipe: object, default: str) -> None:
+    """A model with an optional argument would take it, and the default recipe would apply."""
+    if not (example_args and isinstance(recipe, str) and recipe == default):
+        return
+    last = example_args[-1]
+    if isinstance(last, Recipe | Rule) or (
+        isinstance(last, str) and last in PRESETS.keys() - {default}
+    ):
+        warnings.warn(
+            "The last example argument looks like a recipe, but it goes to the model's function, "
+            f"and the recipe is {default!r}. Pass it as recipe=, or, if it is the function's, in "
+            "kwargs=.",
+            stacklevel=3,
+        )
 
 
 def without_data(recipe: Recipe, who: str) -> Recipe:

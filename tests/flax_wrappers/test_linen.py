@@ -218,3 +218,14 @@ def test_mistakes_name_the_fix():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_recipe_among_the_example_arguments_is_pointed_out():
+    class Optional(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=False):
+            return nn.Dense(8)(x)
+
+    x = jnp.ones((2, 8))
+    with pytest.warns(UserWarning, match="as recipe="):
+        jq.linen.quantize(Optional(), Optional().init(jax.random.key(0), x), x, "w4")

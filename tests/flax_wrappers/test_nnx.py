@@ -344,3 +344,10 @@ def test_flax_loads_on_first_use():
         "import sys, jaxquant as jq; print('flax' in sys.modules, jq.nnx and 'flax' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False True\n"
+
+
+@pytest.mark.parametrize(("wrap", "default"), [(jq.nnx.quantize, "w8"), (jq.nnx.qat, "w8a8")])
+def test_a_recipe_among_the_example_arguments_is_pointed_out(wrap, default):
+    model = Parts(lambda m, x, train=False: m.layer(x), layer=linear(nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match=f"the recipe is '{default}'. Pass it as recipe="):
+        wrap(model, X, "w4")
