@@ -43,7 +43,7 @@ template <class Isa>
 constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
 template <class Isa>
 constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows,
-                              Isa::kSaturates ? 12 : 32};
+                              Isa::kSaturates ? 8 : 32};
 
 }  // namespace
 }  // namespace jaxquant

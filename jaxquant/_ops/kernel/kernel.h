@@ -61,8 +61,9 @@ struct Block {
 // unpacked in strips that fit the first cache, and for more it is, in panels that fit the second.
 // Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
-// The largest blocks that a kernel accepts. Only a (k, n) weight may be cut along k: for
-// up to kStreamRows rows, or as many as its Kernel says, which is at most kFewRows.
+// The largest blocks that a kernel accepts; strips of fewer than kFewRows rows may be that much
+// wider. Only a (k, n) weight may be cut along k: for up to kStreamRows rows, or as many as its
+// Kernel says, which is at most kFewRows.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;

@@ -25,14 +25,14 @@ struct Panels : Unpacker<Isa, A> {
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
   static constexpr int kTurn = A::kSplit ? 2 : Min(kPlanes, 4);
   static constexpr int kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
-  // Two passes over a panel each fetch half of a later one, or a lone pass all it can.
+  // Two passes over a panel each fetch half of a later one, or a lone pass all of it.
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   // Bytes are multiplied so fast that two passes outrun an Intel core's memory, so there up to this
   // many share the fetching. Other arithmetics, and deep panels of a (k, n) weight, gain nothing.
   static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
   // In which of its turns a pass fetches.
-  enum Turns { kNone, kAll, kSome };
+  enum Turns { kNone, kAll, kSome, kAllTwice };
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
@@ -59,7 +59,8 @@ struct Panels : Unpacker<Isa, A> {
     Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
     std::memset(totals, 0, rows_ * all_vecs * kBytes);
 
-    // Panels go in the order of memory.
+    // Panels go in the order of memory. A lone pass doubles its pace within a line, or fetches
+    // twice.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
     const bool shared = fetching_.by_pages && (few || transposed_);
@@ -103,6 +104,9 @@ struct Panels : Unpacker<Isa, A> {
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
           Tiles<kTileRows, kNone>(rows, work, next);
+        } else if (kPace >= 64 && rows == rows_ && rows > kStreamRows) {
+          if constexpr (kPace >= 64 && kTileRows > kStreamRows)
+            Tiles<kTileRows, kAllTwice>(rows, work, next);
         } else if (fetchers == 2) {
           FetchingTiles<kAll>(rows, work, corner, next);
         } else if constexpr (kMostFetchers > 2) {
@@ -164,6 +168,7 @@ struct Panels : Unpacker<Isa, A> {
   template <Turns kTurns>
   static JQ_INLINE void Fetch(Ahead& ahead, const Work& work) {
     if (kTurns == kAll) ahead.Next();
+    if (kTurns == kAllTwice) ahead.Next(), ahead.Next();
     if (kTurns == kSome) ahead.NextAtTimes(work.fetchers);
   }
 
@@ -208,7 +213,7 @@ struct Panels : Unpacker<Isa, A> {
 
   template <int M, Turns kTurns>
   static JQ_OUTLINE void Tiles(int64_t rows, const Work& given, Ahead& next) {
-    if constexpr (M > 1) {
+    if constexpr (M > (kTurns == kAllTwice ? kStreamRows + 1 : 1)) {
       if (rows < M) return Tiles<M - 1, kTurns>(rows, given, next);
     }
     Work work = given;

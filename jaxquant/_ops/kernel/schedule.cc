@@ -67,6 +67,18 @@ void ApplyScales(const Problem& p, const Block& b) {
   }
 }
 
+// An Intel core fetches beyond the end of a run, which matters where multiplying is quick.
+bool WantsLongRuns(const Kernel& kernel, const Problem& p) {
+  return HasWholeSums(p) && p.fetching.by_pages && p.m <= kernel.cut_rows_by_pages;
+}
+
+// Long runs of a row read faster, but 4-bit codes measured best with half the columns.
+int64_t StripCols(const Kernel& kernel, const Problem& p) {
+  if (p.transposed) return kMaxPanelCols * 2;
+  if (WantsLongRuns(kernel, p) && p.m <= 16) return kMaxStripCols * 3 / 2;
+  return kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
+}
+
 // A (k, n) weight is read fastest in whole rows, so for a few rows of x it is cut along k.
 int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t threads) {
   if (p.m <= kStreamRows) {
@@ -79,8 +91,8 @@ int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t t
   }
   // Strips are cut only where the threads would otherwise get narrow blocks, and each part is deep
   // enough to pay for adding it.
-  if (!HasWholeSums(p) || !p.fetching.by_pages || p.m > kernel.cut_rows_by_pages) return 1;
-  int64_t parts = std::min(threads / CeilDiv(p.n, kMaxStripCols), p.k / (64 * p.m));
+  if (!WantsLongRuns(kernel, p)) return 1;
+  int64_t parts = std::min(threads / CeilDiv(p.n, StripCols(kernel, p)), p.k / (64 * p.m));
   while (parts > 1 && threads % parts) --parts;
   return std::max<int64_t>(parts, 1);
 }
@@ -99,17 +111,14 @@ struct Tiling {
     const int64_t wanted = batch == 1 && !p.transposed ? PartsFor(kernel, p, work, threads) : 1;
     depth = RoundUp(CeilDiv(p.k, wanted), 32), parts = CeilDiv(p.k, depth);
 
-    // Long runs of a row read faster, but 4-bit codes measured best with half the columns.
     const bool by_rows = p.m <= kStreamRows && !p.transposed;
-    const int64_t strip =
-        p.transposed ? kMaxPanelCols * 2 : kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
     const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
     // A stream of bytes does so little else that its sums must fit the first cache.
     // Fetched by pages, one row, or two of integers, measured faster at twice the usual width.
     const bool wide = p.fetching.by_pages && p.m <= 1 + p.integer;
     const int64_t stream =
         wide ? kMaxStreamCols : kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
-    const int64_t widest = by_rows ? stream : p.few ? strip : panel;
+    const int64_t widest = by_rows ? stream : p.few ? StripCols(kernel, p) : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);
