@@ -165,9 +165,9 @@ int main(int, char** arguments) {
     }
   }
   // Each crosses the edge of a block, a panel or a thread's share.
-  check(6, 263, 397), check(1, 391, 4099), check(7, 130, 3051, {}, 1), check(50, 1031, 67),
-      check(53, 9, 261), check(389, 99, 5), check(18, 1217, 70), check(22, 259, 600),
-      check(61, 523, 390);
+  check(6, 263, 397), check(8, 131, 70), check(9, 131, 70), check(1, 391, 4099),
+      check(7, 130, 3051, {}, 1), check(50, 1031, 67), check(53, 9, 261), check(389, 99, 5),
+      check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
   // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
   for (bool by_pages : {false, true}) {
     for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, by_pages);

@@ -57,9 +57,9 @@ struct Block {
   void* out;
 };
 
-// Up to kStreamRows rows, the weight is always used straight from memory. For few rows it may be
-// unpacked in strips that fit the first cache, and for more it is, in panels that fit the second.
-// Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
+// Up to kStreamRows rows, the weight is used straight from memory, as a rule. For few rows it may
+// be unpacked in strips that fit the first cache, and for more it is, in panels that fit the
+// second. Few is up to kFewRows, or twice that in blocks of half the width; see Kernel.
 constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // The largest blocks that a kernel accepts; strips of fewer than kFewRows rows may be that much
 // wider. Only a (k, n) weight may be cut along k: for up to kStreamRows rows, or as many as its

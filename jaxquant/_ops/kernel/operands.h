@@ -14,6 +14,14 @@ JQ_INLINE int64_t Span(const Problem& p) { return Min(int64_t{1} << p.group_shif
 // When a panel is unpacked, 4-bit codes lose their zero point and gain this, to stay unsigned.
 constexpr int kNibbleLift = 15;
 
+// A stream scales the sums of an (n, k) weight's groups lane by lane. In 256-bit vectors that soon
+// costs more than unpacking does.
+template <class Isa, class A>
+JQ_INLINE bool IsStreamed(const Problem& p) {
+  constexpr bool kCostly = A::kGrouped && A::kInteger && sizeof(typename Isa::Ints) == 32;
+  return p.m <= (kCostly && p.transposed ? 2 : kStreamRows);
+}
+
 // Whether a stream widens the codes in the order of memory, and has no use for quads.
 template <class A>
 constexpr bool InOrder(int64_t m) {
@@ -102,7 +110,7 @@ class Rows {
                              const X* __restrict x) const {
     constexpr int kQuads = kDepthUnit / kCodes, kPlanes = A::kPlanes;
     uint32_t* __restrict to = Planes(row) + k / kCodes * kPlanes;
-    const bool streamed = p.m <= kStreamRows;
+    const bool streamed = IsStreamed<Isa, A>(p);
     if (streamed && p.transposed && !InOrder<A>(p.m)) {
       for (int q = 0; q < kQuads; q += kLanes) {
         JQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {

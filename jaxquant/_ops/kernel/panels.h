@@ -18,7 +18,7 @@ struct Panels : Unpacker<Isa, A> {
   // SplitBytes needs registers for its 16-bit sums, and chooses signs for the rows of a tile.
   static constexpr int kTileRows = A::kSplit ? kPreparedRows : 6;
   static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
-  static constexpr int kPackingRows = kStreamRows;  // A block that comes here has more.
+  static constexpr int kPackingRows = kStreamRows;  // A block that is fused has more.
   static_assert(!A::kSplit || kPackingRows == kTileRows);
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
@@ -87,7 +87,7 @@ struct Panels : Unpacker<Isa, A> {
           (A::kInteger ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
-        rows = Min(packs ? kPackingRows : kTileRows, rows_ - row);
+        rows = packs ? kPackingRows : NextTileRows(rows_ - row);
         const Work work{
             x_.Planes(row) + panel.first * kPlanes,
             A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
@@ -121,6 +121,11 @@ struct Panels : Unpacker<Isa, A> {
     for (int64_t row = 0; row < rows_; ++row) {
       this->WriteRow(row, [&](int64_t vec) { return totals[TotalAt(row, vec)]; });
     }
+  }
+
+  // A last tile of two or three rows takes as long as one of four, or longer.
+  static JQ_INLINE int64_t NextTileRows(int64_t left) {
+    return !A::kSplit && (left == 8 || left == 9) ? left - 4 : Min(kTileRows, left);
   }
 
   // Multiplies what was split off a tile's rows. `rests` follows the panels down their list.

@@ -23,7 +23,7 @@ struct Streams : Operands<Isa, A> {
   // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
   static bool Takes(const Problem& p) {
     constexpr int64_t kMost = Isa::kTileVecs == 4 ? 20 : 8;  // Passes need many registers.
-    return p.m <= kStreamRows || (kPlanes == 1 && p.transposed && p.m <= Min(kMost, p.k / 64));
+    return IsStreamed<Isa, A>(p) || (kPlanes == 1 && p.transposed && p.m <= Min(kMost, p.k / 64));
   }
 
   void Run(int64_t m) const {
@@ -38,10 +38,10 @@ struct Streams : Operands<Isa, A> {
   void Stream() const {
     if (transposed_) return StreamDots<M>();
     // Eight rows of about a page, or shorter ones that lie apart, are fetched best as they are
-    // read. They also halve the loads and stores of sums, which with more rows of x pays at less
-    // width. Widening to floats takes too long to gain in narrow vectors, or at two rows.
-    if constexpr (!A::kGrouped && (A::kInteger || (kBytes == 64 && M != 2))) {
-      const int64_t least = M > 2 ? kAlongLead : cols_ < n_ ? 1024 : 3072;
+    // read. They also halve the loads and stores of sums, which with more arithmetic pays at less
+    // width. Widening to floats takes too long to gain in narrow vectors.
+    if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
+      const int64_t least = M > 1 + A::kInteger ? kAlongLead : cols_ < n_ ? 1024 : 3072;
       if (fetching_.by_pages && cols_ >= least) return StreamRows<M, 2>();
     }
     StreamRows<M>();
@@ -143,6 +143,7 @@ struct Streams : Operands<Isa, A> {
   template <int M, int kQuads = 1>
   void StreamRows() const {
     static_assert(kQuads == 1 || !A::kGrouped);
+    constexpr bool kInOrder = InOrder<A>(M * kQuads);
     const Streams d = *this;
     const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
@@ -173,7 +174,7 @@ struct Streams : Operands<Isa, A> {
               PrefetchAlong<4 * kQuads>(w, col, d.cols_, d.w_stride_);
             }
             Ints quads[kQuads][4];
-            if constexpr (!InOrder<A>(M)) {
+            if constexpr (!kInOrder) {
               JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
                 quads[i / 4][i % 4] = LoadUpTo<Ints>(w[i] + col, valid);
               }
@@ -182,7 +183,7 @@ struct Streams : Operands<Isa, A> {
             JQ_UNROLL for (int j = 0; j < 4; ++j) {
               Vec planes[kSteps];
               JQ_UNROLL for (int i = 0; i < kQuads; ++i) {
-                if constexpr (InOrder<A>(M)) {
+                if constexpr (kInOrder) {
                   d.arithmetic_.Widen(
                       [&](int p) __attribute__((always_inline)) {
                         return LoadUpTo<Quarters>(w[4 * i + p] + col + j * kLanes,
@@ -211,7 +212,7 @@ struct Streams : Operands<Isa, A> {
     }
     for (int64_t col = 0; col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
-        if constexpr (!A::kGrouped && !InOrder<A>(M)) Unscramble(totals);
+        if constexpr (!A::kGrouped && !kInOrder) Unscramble(totals);
         for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
       }
     }
