@@ -21,6 +21,7 @@ struct Operands {
         x_(p, b.row),
         parameters_(p),
         w_(p.w + b.col * (p.transposed ? p.w_stride : 1)),
+        w_end_(p.w + (p.transposed ? p.n : CeilDiv(p.k, kCodes / 4)) * p.w_stride),
         out_(static_cast<uint32_t*>(b.out) + b.row * p.n + b.col),
         scratch_(static_cast<char*>(scratch)),
         rows_(b.rows),
@@ -38,6 +39,10 @@ struct Operands {
         fetching_(p.fetching) {}
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
+
+  // The bytes from `at` to the end of the weight. Reading past the end of a row costs less than
+  // stopping there.
+  JQ_INLINE int64_t Readable(const uint8_t* at) const { return w_end_ - at; }
 
   template <class V>
   static JQ_INLINE void Unscramble(V v[4]) {
@@ -66,7 +71,7 @@ struct Operands {
   A arithmetic_;
   Rows<Isa, A> x_;
   Parameters<Isa> parameters_;
-  const uint8_t* w_;
+  const uint8_t *w_, *w_end_;
   uint32_t* out_;
   char* scratch_;
   int64_t rows_, col_, cols_;

@@ -94,7 +94,6 @@ struct Streams : Operands<Isa, A> {
         const int64_t row = kPasses ? Min(pass * M, d.rows_ - M) : 0;
         Total totals[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
-          if (valid == kBytes) ahead.template Next<!kPasses>();
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
             const int64_t own = Min(r, count - 1);
             const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
@@ -127,8 +126,14 @@ struct Streams : Operands<Isa, A> {
             }
           }
         };
-        for (int64_t v = 0; v < whole; ++v) accumulate(v, kBytes, groups);
-        if (d.bytes_ % kBytes) accumulate(whole, d.bytes_ % kBytes, last_groups);
+        for (int64_t v = 0; v < whole; ++v) {
+          ahead.template Next<!kPasses>();
+          accumulate(v, kBytes, groups);
+        }
+        if (d.bytes_ % kBytes) {
+          const uint8_t* last = d.w_ + (col + count - 1) * d.w_stride_ + whole * kBytes;
+          accumulate(whole, d.Readable(last), last_groups);
+        }
         JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
           JQ_UNROLL for (int m = 0; m < M; ++m) {
             if (r < count) d.Write(row + m, col + r, SumLanes(totals[r][m]), 1);
@@ -204,7 +209,7 @@ struct Streams : Operands<Isa, A> {
           };
           int64_t col = start;
           for (; col + kBytes <= stop; col += kBytes) accumulate(col, kBytes);
-          if (col < stop) accumulate(col, stop - col);
+          if (col < stop) accumulate(col, d.Readable(w[4 * kQuads - 1] + col));
         }
         if constexpr (A::kGrouped)
           d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);

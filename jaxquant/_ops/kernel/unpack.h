@@ -11,7 +11,7 @@ struct Unpacker : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::parameters_, Base::w_, Base::col_, Base::cols_, Base::span_,
       Base::bytes_, Base::n_, Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_,
-      Base::Unscramble;
+      Base::Unscramble, Base::Readable;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec;
   static constexpr int kTileVecs = Isa::kTileVecs;
@@ -165,8 +165,7 @@ struct Unpacker : Operands<Isa, A> {
   JQ_OUTLINE void Pack(const Panel panel) const {
     const A arithmetic = arithmetic_;
     const int64_t strip = panel.At(0, kTileVecs), spans = panel.SpanAt(0, kTileVecs);
-    const int64_t stride = w_stride_, last = bytes_ - 1, cols = cols_ - panel.col,
-                  width = panel.vecs * kLanes;
+    const int64_t stride = w_stride_, last = bytes_ - 1, width = panel.vecs * kLanes;
     const int shift = __builtin_ctzll(span_);
     const uint8_t* corner = w_ + panel.col;
     const int64_t deep_end = panel.quads > 16 ? 4 * (panel.first + panel.quads) : 0;
@@ -183,7 +182,7 @@ struct Unpacker : Operands<Isa, A> {
       for (int64_t col = 0, at = (q >> shift) * kTileVecs; col < width; col += kBytes) {
         Ints quads[4];
         JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] =
-            LoadUpTo<Ints>(w[i] + col, kWhole ? kBytes : cols - col);
+            LoadUpTo<Ints>(w[i] + col, kWhole ? kBytes : Readable(w[3] + col));
         Isa::InterleaveBytes(quads);
         if constexpr (A::kGrouped) Unscramble(quads);  // Otherwise the totals are.
         JQ_UNROLL for (int j = 0; j < 4; ++j)
@@ -203,7 +202,7 @@ struct Unpacker : Operands<Isa, A> {
 
   JQ_OUTLINE void PackTransposed(const Panel panel) const {
     const A arithmetic = arithmetic_;
-    const int64_t cols = cols_, bytes = bytes_, w_stride = w_stride_;
+    const int64_t cols = cols_, w_stride = w_stride_;
     const int shift = __builtin_ctzll(span_);
     for (int64_t v = 0, col = panel.col; v < panel.vecs; ++v, col += kLanes) {
       const int64_t at = panel.SpanAt(0, v);
@@ -213,7 +212,7 @@ struct Unpacker : Operands<Isa, A> {
         const uint8_t* w = w_ + col * w_stride + k;
         int64_t stride = w_stride;
         uint8_t padded[kLanes][64];
-        if (__builtin_expect(col + kLanes > cols || k + 64 > bytes, 0)) {
+        if (__builtin_expect(col + kLanes > cols || Readable(w) < (kLanes - 1) * stride + 64, 0)) {
           CopyCorner(col, k, padded);
           w = padded[0], stride = 64;
         }
