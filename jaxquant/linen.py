@@ -13,7 +13,7 @@ from jaxquant._lift.lift import lift
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import fake_quantized, initial_state
 from jaxquant._model.quantize_params import quantize_params
-from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
+from jaxquant._model.recipe import Recipe, Rule, as_recipe, given_recipe, without_data
 from jaxquant._model.tracing import Trace
 from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._model.weights import check_state
@@ -40,6 +40,7 @@ def quantize(
     `method` is the name of the method to trace, or a function of the module that uses all its
     weights. The other arguments are those of `jq.quantize_params`.
     """
+    recipe = given_recipe(recipe, example_args, default="w8")
     options = {"recipe": recipe, "data": data, "memory_budget": memory_budget}
     return _quantized(module, variables, example_args, kwargs, method, **options)
 

@@ -15,7 +15,7 @@ from jaxquant._model import weights
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
-from jaxquant._model.recipe import Recipe, Rule, as_recipe, warn_of_stray_recipe, without_data
+from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import Trace
 from jaxquant._model.tuning import MEMORY_BUDGET
@@ -43,6 +43,7 @@ def quantize(
     weights. The other arguments are those of `jq.quantize_params`. An abstract model from
     `nnx.eval_shape` gives an abstract result.
     """
+    recipe = given_recipe(recipe, example_args, default="w8")
     fn, params, named = _as_function(model, method, example_args, kwargs)
     options: dict[str, Any] = {"recipe": recipe, "data": data, "memory_budget": memory_budget}
     qparams = quantize_params(fn, params, *example_args, kwargs=named, **options)
@@ -64,9 +65,8 @@ def qat(
     Static ranges start from `example_args`, update after `train()` and stay fixed after `eval()`.
     Learned scales are Params. With a `key`, weights are rounded stochastically in training.
     """
-    warn_of_stray_recipe(example_args, recipe, default="w8a8")
+    recipe = without_data(given_recipe(recipe, example_args, default="w8a8"), "QAT")
     fn, params, named = _as_function(model, method, example_args, kwargs)
-    recipe = without_data(as_recipe(recipe), "QAT")
     choices = plan(Trace(fn, params, example_args, named), recipe, measured=True)
 
     def start(params: Any, args: Any, named: Any) -> Any:
@@ -113,7 +113,7 @@ def _as_function(
         if not callable(getattr(model, name, None)):
             raise ValueError(
                 f"{type(model).__name__} has no method {name!r}. Pass method= with the name of "
-                "one, or a function of the module."
+                "one, or a function of the module. A calibration method belongs in a jq.Rule."
             )
         method = functools.partial(_call_method, name)
     params = call.values_of(nnx.Param)

@@ -10,7 +10,7 @@ import jax
 
 from jaxquant._array import taps
 from jaxquant._model.plan import plan, tied_names
-from jaxquant._model.recipe import Recipe, Rule, as_recipe, warn_of_stray_recipe, without_data
+from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
 from jaxquant._model.reporting import listed
 from jaxquant._model.running import Model, batches, check_data
 from jaxquant._model.static_ranges import calibrate_ranges
@@ -61,8 +61,7 @@ def quantize_params(
         raise ValueError(
             f"memory_budget must be a number of bytes, such as 2**30, not {memory_budget!r}."
         )
-    warn_of_stray_recipe(example_args, recipe, default="w8")
-    recipe = as_recipe(recipe)
+    recipe = given_recipe(recipe, example_args, default="w8")
     trace = Trace(fn, params, example_args, kwargs or {})
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in trace.params.values())
     if data is not None:

@@ -137,20 +137,26 @@ def as_recipe(recipe: Recipe | Rule | str) -> Recipe:
     )
 
 
-def warn_of_stray_recipe(example_args: Sequence[object], recipe: object, default: str) -> None:
-    """A model with an optional argument would take it, and the default recipe would apply."""
-    if not (example_args and isinstance(recipe, str) and recipe == default):
-        return
-    last = example_args[-1]
-    if isinstance(last, Recipe | Rule) or (
-        isinstance(last, str) and last in PRESETS.keys() - {default}
+def given_recipe(
+    recipe: Recipe | Rule | str, example_args: Sequence[object], default: str
+) -> Recipe:
+    """`as_recipe`, with a warning if the one that was meant seems to be among the arguments."""
+    others = PRESETS.keys() - {default}
+    if (
+        isinstance(recipe, str)
+        and recipe == default
+        and any(
+            isinstance(x, Recipe | Rule) or (isinstance(x, str) and x.lower() in others)
+            for x in example_args
+        )
     ):
         warnings.warn(
-            "The last example argument looks like a recipe, but it goes to the model's function, "
-            f"and the recipe is {default!r}. Pass it as recipe=, or, if it is the function's, in "
+            "An example argument looks like a recipe, but it goes to the model's function, and "
+            f"the recipe is {default!r}. Pass it as recipe=, or, if it is the function's, in "
             "kwargs=.",
             stacklevel=3,
         )
+    return as_recipe(recipe)
 
 
 def without_data(recipe: Recipe, who: str) -> Recipe:

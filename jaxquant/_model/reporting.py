@@ -107,5 +107,6 @@ def _why_nothing(params: dict[str, Any], recipe: Recipe, weights: set[str]) -> s
         return "the recipe keeps every weight float. Add a rule such as Rule('*', 'w8')"
     return (
         "no array among the parameters goes straight to a dot, a convolution or a lookup. Check "
-        "that the model reads its weights from them, and does not compute on them first"
+        "that the model is not quantized already, reads its weights from them, and does not "
+        "compute on them first"
     )

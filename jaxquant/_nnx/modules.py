@@ -86,6 +86,8 @@ def companions(call: graph.Call, module: nnx.Module) -> dict[str, Companion]:
 
 def opened(model: Any) -> tuple[graph.Call, dict[str, Companion]]:
     """A module's variables and Companions."""
+    if isinstance(model, type) and issubclass(model, nnx.Module):
+        raise TypeError(f"{model.__name__} is a class. Pass a module that was made from it.")
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"Expected an nnx.Module, not a {type(model).__name__}. Use jq.linen for a Linen "

@@ -350,4 +350,14 @@ def test_flax_loads_on_first_use():
 def test_a_recipe_among_the_example_arguments_is_pointed_out(wrap, default):
     model = Parts(lambda m, x, train=False: m.layer(x), layer=linear(nnx.Rngs(0)))
     with pytest.warns(UserWarning, match=f"the recipe is '{default}'. Pass it as recipe="):
-        wrap(model, X, "w4")
+        wrap(model, X, "W4")
+    with pytest.warns(UserWarning, match="as recipe="), pytest.raises(TypeError):
+        wrap(model, "w4", X, X)
+
+
+@pytest.mark.parametrize("wrap", [jq.nnx.quantize, jq.nnx.qat])
+def test_a_class_or_a_quantized_module_is_pointed_out(wrap):
+    with pytest.raises(TypeError, match="Linear is a class"):
+        wrap(nnx.Linear, X)
+    with pytest.warns(UserWarning, match="quantized already"):
+        wrap(jq.nnx.quantize(linear(nnx.Rngs(0)), X), X)
