@@ -33,6 +33,8 @@ struct Panels : Unpacker<Isa, A> {
   static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
   // In which of its turns a pass fetches.
   enum Turns { kNone, kAll, kSome, kAllTwice };
+  // A lone pass doubles its pace within a line, or else fetches twice. SplitBytes never has one.
+  static constexpr Turns kLoneTurns = kPace >= 64 && !A::kSplit ? kAllTwice : kAll;
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
@@ -59,8 +61,7 @@ struct Panels : Unpacker<Isa, A> {
     Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
     std::memset(totals, 0, rows_ * all_vecs * kBytes);
 
-    // Panels go in the order of memory. A lone pass doubles its pace within a line, or fetches
-    // twice.
+    // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
     const bool shared = fetching_.by_pages && (few || transposed_);
@@ -104,9 +105,8 @@ struct Panels : Unpacker<Isa, A> {
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
           Tiles<kTileRows, kNone>(rows, work, next);
-        } else if (kPace >= 64 && rows == rows_ && rows > kStreamRows) {
-          if constexpr (kPace >= 64 && kTileRows > kStreamRows)
-            Tiles<kTileRows, kAllTwice>(rows, work, next);
+        } else if (rows == rows_ && rows > kStreamRows) {
+          Tiles<kTileRows, kLoneTurns>(rows, work, next);
         } else if (fetchers == 2) {
           FetchingTiles<kAll>(rows, work, corner, next);
         } else if constexpr (kMostFetchers > 2) {

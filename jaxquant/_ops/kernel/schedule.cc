@@ -124,9 +124,9 @@ struct Tiling {
     col_blocks = CeilDiv(p.n, cols);
 
     // A block stays whole if it is small, or needs its width to read fast, as all in parts do.
-    const int64_t narrowest = p.transposed || p.m > kFewRows ? kColumnUnit : cols;
+    const bool divisible = p.transposed || p.m > kFewRows;
     const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
-    pieces = std::clamp<int64_t>(std::min(cols / narrowest, worth), 1, 4);
+    pieces = divisible ? std::clamp<int64_t>(std::min(cols / kColumnUnit, worth), 1, 4) : 1;
     piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
     tasks = others * col_blocks * pieces;
     threads = std::min(threads, tasks);
