@@ -184,6 +184,7 @@ int main(int, char** arguments) {
   for (int nibbles = 0; !amx && nibbles < 2; ++nibbles) {
     wrong +=
         CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
+    wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
   }
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
