@@ -181,10 +181,14 @@ int main(int, char** arguments) {
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, true), check(7, 1409, 331, true), check(13, 1699, 97, true);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
+  // Many rows, which may be read in place, meet each width of a last strip, in one panel or more.
+  for (int n : {3, 16, 24, 33, 57, 64 + 9, 64 + 32, 128 + 41}) check(101, 8 * (n % 3 ? 3 : 67), n);
+  check(99, 28, 19), check(397, 264, 40, {}, 7);
   for (int nibbles = 0; !amx && nibbles < 2; ++nibbles) {
     wrong +=
         CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
+    wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
   }
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);

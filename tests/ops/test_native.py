@@ -218,6 +218,21 @@ def test_a_result_large_enough_for_huge_pages_is_whole(kernel):
     assert sums.nbytes > 32 << 20 and np.array_equal(sums, expected)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float32", "bfloat16"])
+@pytest.mark.parametrize(("batch", "rows"), [(2, 90_001), (5, 15_001)])
+def test_more_rows_than_one_workspace_holds(kernel, dtype, batch, rows):
+    x, w, expected = operands((batch, rows, 7, 3), "int8", False)
+    layout = portable.Layout(FORMATS["int8"], False)
+    np.testing.assert_array_equal(code_dot(x.astype(dtype), w, layout=layout), expected)
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w4a8"])
+def test_each_of_very_many_rows_keeps_its_own_scale(kernel, recipe):
+    x, layer = uneven(40, 50_001).T, lambda w, x: x @ w
+    q = jq.quantize_params(layer, uneven(40, 128), x[:1], recipe=recipe)
+    assert_close(jq.lift(layer)(q, x), decoded(jq.quantize(x, PER_ROW)) @ decoded(q))
+
+
 def test_an_unknown_kernel_lists_the_choices(monkeypatch):
     monkeypatch.setenv("JAXQUANT_CPU_KERNEL", "avx3")
     with pytest.raises(ValueError, match=r"'avx3'.*portable"):

@@ -78,7 +78,7 @@ class AmxDots : Bands {
         if (i >= height_) return;
         const int64_t row = FirstRow(band.value) + i;
         // Write allows for unsigned codes.
-        Write(row, col, is_unsigned_ ? sum : sum - *x_.Last(row), cols_ - col);
+        results_[row].Write(col, is_unsigned_ ? sum : sum - *x_.Last(row), cols_ - col);
       });
     });
   }

@@ -1,7 +1,7 @@
-// What both ways of tiling share: where one block of a product lies, and how to read and write it.
+// What both ways of tiling share: where one block of a product lies, and how to read it.
 #pragma once
 
-#include "operands.h"
+#include "results.h"
 
 namespace jaxquant {
 namespace {
@@ -22,7 +22,7 @@ struct Operands {
         parameters_(p),
         w_(p.w + b.col * (p.transposed ? p.w_stride : 1)),
         w_end_(p.w + (p.transposed ? p.n : CeilDiv(p.k, kCodes / 4)) * p.w_stride),
-        out_(static_cast<uint32_t*>(b.out) + b.row * p.n + b.col),
+        results_(p, b),
         scratch_(static_cast<char*>(scratch)),
         rows_(b.rows),
         col_(b.col),
@@ -51,28 +51,11 @@ struct Operands {
     JQ_UNROLL for (int j = 0; j < 4; ++j) v[j] = (V)bits[j];
   }
 
-  // Four vectors of them. Stores that miss the cache would otherwise wait for each other.
-  JQ_INLINE void PrefetchResults(int64_t row, int64_t col) const {
-    JQ_UNROLL for (int i = 0; i < 4 * kBytes; i += 64)
-        Prefetch(Address(out_) + 4 * (row * n_ + col) + i);
-  }
-
-  // Writes up to kLanes results.
-  JQ_INLINE void Write(int64_t row, int64_t col, Total sums, int64_t count) const {
-    if constexpr (A::kInteger && !A::kGrouped) {
-      if (first_ == 0) sums += *x_.Last(row);
-    }
-    uint32_t* to = out_ + row * n_ + col;
-    if (count >= kLanes) return Store(to, sums);
-    const Total part = sums;
-    if (count > 0) std::memcpy(to, &part, 4 * count);
-  }
-
   A arithmetic_;
   Rows<Isa, A> x_;
   Parameters<Isa> parameters_;
   const uint8_t *w_, *w_end_;
-  uint32_t* out_;
+  Results<Isa, A> results_;
   char* scratch_;
   int64_t rows_, col_, cols_;
   int64_t first_, end_;  // In quads, as span_ is

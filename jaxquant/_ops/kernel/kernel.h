@@ -50,8 +50,9 @@ struct Problem {
   bool crowded;  // Whether too many codes of x are large for SplitBytes to pay
 };
 
-// The part of the product that one task computes, and the (m, n) matrix that takes its sums:
-// int32 for 8-bit codes and an integer x, and still without row or column scales.
+// The part of the product that one task computes, and the (m, n) matrix that takes it. A block of
+// less than the whole depth gives sums that still lack row and column scales: int32 for 8-bit
+// codes and an integer x.
 struct Block {
   int64_t row, rows, col, cols, first, depth;
   void* out;

@@ -134,16 +134,27 @@ class Rows {
           Store<float>(Sums(row) + k / kCodes + q, sum);
         }
       } else if constexpr (A::kInteger) {
-        const int64_t span = Span(p);
-        uint32_t* start = Sums(row) + k / span;
-        for (int first = 0; first < kDepthUnit; first += span) {
-          int halves[2] = {};
-          for (int q = first; q < first + span; q += 8) {
-            JQ_UNROLL for (int i = 0; i < 8; ++i) halves[i / 4] -= x[q + i];
-          }
-          *start++ = Isa::StartSmall(kNibbleLift * halves[0], kNibbleLift * halves[1]);
-        }
+        StartSpans<kMaxSpan>(Span(p), x, Sums(row), k);
       }
+    }
+  }
+
+  // With the span as a constant, the compiler adds in vectors.
+  template <int kSpan>
+  static JQ_INLINE void StartSpans(int64_t span, const int8_t* __restrict x,
+                                   uint32_t* __restrict starts, int64_t k) {
+    if constexpr (kSpan > kCodes) {
+      if (span < kSpan) return StartSpans<kSpan / 2>(span, x, starts, k);
+    }
+    int32_t fours[kDepthUnit / 4];
+    for (int i = 0; i < kDepthUnit / 4; ++i) {
+      const uint32_t word = Load<uint32_t>(x + 4 * i);
+      fours[i] = -kNibbleLift * (Code(word, 0) + Code(word, 1) + Code(word, 2) + Code(word, 3));
+    }
+    for (int i = 0; i < kDepthUnit / kSpan; ++i) {
+      int halves[2] = {};
+      JQ_UNROLL for (int j = 0; j < kSpan / 4; ++j) halves[j % 2] += fours[i * kSpan / 4 + j];
+      starts[k / kSpan + i] = Isa::StartSmall(halves[0], halves[1]);
     }
   }
 

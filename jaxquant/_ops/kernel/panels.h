@@ -59,13 +59,16 @@ struct Panels : Unpacker<Isa, A> {
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
     panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
     Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
-    std::memset(totals, 0, rows_ * all_vecs * kBytes);
+    // With many rows, a tile's totals are cleared and written while they are in the first cache.
+    if (few) std::memset(totals, 0, rows_ * all_vecs * kBytes);
 
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
     const bool shared = fetching_.by_pages && (few || transposed_);
-    const int64_t fetchers = shared ? Max(2, Min(passes, kMostFetchers)) : 2;
+    const int64_t fetchers = !few && cols_ < kBytes ? 0
+                             : shared               ? Max(2, Min(passes, kMostFetchers))
+                                                    : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
     Ahead next(w_ + 4 * first_ * w_stride_, (transposed_ ? width : 4 * quads) * w_stride_,
@@ -89,6 +92,8 @@ struct Panels : Unpacker<Isa, A> {
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
         rows = packs ? kPackingRows : NextTileRows(rows_ - row);
+        const int64_t kept = few || down > 1 ? row : 0;
+        if (!few && unit == 0) Clear(totals, kept, rows, all_vecs);
         const Work work{
             x_.Planes(row) + panel.first * kPlanes,
             A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
@@ -101,10 +106,10 @@ struct Panels : Unpacker<Isa, A> {
             fetchers,
             panel.planes,
             panel.scales,
-            totals + TotalAt(row, panel.col / kLanes)};
+            totals + TotalAt(kept, panel.col / kLanes)};
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
-          Tiles<kTileRows, kNone>(rows, work, next);
+          PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
         } else if (rows == rows_ && rows > kStreamRows) {
           Tiles<kTileRows, kLoneTurns>(rows, work, next);
         } else if (fetchers == 2) {
@@ -116,10 +121,25 @@ struct Panels : Unpacker<Isa, A> {
           if (panel.first == first_) rests[pass] = x_.Rests(row);
           AddRests(panel, rests[pass], work.totals);
         }
+        if (!few && unit + 1 == down) WriteRows(totals, kept, row, rows);
       }
     }
-    for (int64_t row = 0; row < rows_; ++row) {
-      this->WriteRow(row, [&](int64_t vec) { return totals[TotalAt(row, vec)]; });
+    if (few) WriteRows(totals, 0, 0, rows_);
+  }
+
+  JQ_INLINE void Clear(Total* totals, int64_t row, int64_t rows, int64_t vecs) const {
+    for (int64_t vec = 0; vec < vecs; vec += kTileVecs) {
+      std::memset(totals + TotalAt(row, vec), 0, rows * kTileVecs * kBytes);
+    }
+  }
+
+  // Their totals start at row `kept`.
+  JQ_OUTLINE void WriteRows(const Total* totals, int64_t kept, int64_t row, int64_t rows) const {
+    const int64_t strip = TotalAt(0, kTileVecs);
+    for (int64_t i = 0; i < rows; ++i) {
+      const Total* own = totals + TotalAt(kept + i, 0);
+      this->WriteRow(row + i,
+                     [=](uint64_t vec) { return own[vec / kTileVecs * strip + vec % kTileVecs]; });
     }
   }
 
@@ -177,6 +197,25 @@ struct Panels : Unpacker<Isa, A> {
     if (kTurns == kSome) ahead.NextAtTimes(work.fetchers);
   }
 
+  // A pass that does not fetch need only multiply the `vecs` vectors that hold columns.
+  JQ_INLINE void PlainTiles(int64_t rows, Work work, int64_t vecs, Ahead& next) const {
+    const int64_t edge = rows == kTileRows ? vecs % kTileVecs : 0;
+    const int64_t strips = work.strips = CeilDiv(vecs - edge, kTileVecs);
+    if (strips) Tiles<kTileRows, kNone>(rows, work, next);
+    if (!edge) return;
+    for (int64_t i = 0; i < strips; ++i) work.NextStrip();
+    work.strips = 1;
+    EdgeTile<kTileVecs - 1>(work, edge, next);
+  }
+
+  template <int V>
+  static JQ_INLINE void EdgeTile(const Work& work, int64_t vecs, Ahead& next) {
+    if constexpr (V > 1) {
+      if (vecs < V) return EdgeTile<V - 1>(work, vecs, next);
+    }
+    Tiles<kTileRows, kNone, V>(kTileRows, work, next);
+  }
+
   // `corner` is where the panel starts in the weight, if it is still to be unpacked.
   template <Turns kTurns>
   JQ_INLINE void FetchingTiles(int64_t rows, const Work& work, const uint8_t* corner,
@@ -210,15 +249,15 @@ struct Panels : Unpacker<Isa, A> {
           JQ_UNROLL for (int j = 0; j < 4; ++j) arithmetic.Spread(quads[j], to + j);
         }
       };
-      Tile<kPackingRows>(work, 0, work.steps, 0, pack);
+      Tile<kPackingRows, kTileVecs>(work, 0, work.steps, 0, pack);
       corner += kBytes;
     } while (work.NextStrip());
     next = ahead;
   }
 
-  template <int M, Turns kTurns>
+  template <int M, Turns kTurns, int V = kTileVecs>
   static JQ_OUTLINE void Tiles(int64_t rows, const Work& given, Ahead& next) {
-    if constexpr (M > (kTurns == kAllTwice ? kStreamRows + 1 : 1)) {
+    if constexpr (V == kTileVecs && M > (kTurns == kAllTwice ? kStreamRows + 1 : 1)) {
       if (rows < M) return Tiles<M - 1, kTurns>(rows, given, next);
     }
     Work work = given;
@@ -226,36 +265,36 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t run = kScaledSums ? work.span_steps : work.steps;
     do {
       for (int64_t s = 0, span = 0; s < work.steps; s += run, ++span) {
-        Tile<M>(work, s, s + run, span,
-                [&](int64_t) __attribute__((always_inline)) { Fetch<kTurns>(ahead, work); });
+        Tile<M, V>(work, s, s + run, span,
+                   [&](int64_t) __attribute__((always_inline)) { Fetch<kTurns>(ahead, work); });
       }
     } while (work.NextStrip());
     if (kTurns != kNone) next = ahead;
   }
 
-  // The micro-kernel: M x kTileVecs sums stay in registers for a panel's depth, or for one span.
-  template <int M, class BeforeTurn>
+  // The micro-kernel: M x V sums stay in registers for a panel's depth, or for one span.
+  template <int M, int V, class BeforeTurn>
   static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span,
                              const BeforeTurn& before_turn) {
     // SplitBytes is short of time for additions, so its sums go on from the totals.
-    Vec sums[M][kTileVecs];
+    Vec sums[M][V];
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+      JQ_UNROLL for (int j = 0; j < V; ++j) {
         sums[m][j] = A::kSplit ? (Vec)work.totals[m * kTileVecs + j] : start;
       }
     }
     do {
       before_turn(s);
       if constexpr (A::kSplit) {
-        TwoSteps<M>(work, s, sums);
+        TwoSteps<M, V>(work, s, sums);
       } else {
         JQ_UNROLL for (int i = 0; i < kTurn; ++i) {
-          JQ_UNROLL for (int m = 0; m < M; ++m) Step(work, m, s + i, sums[m]);
+          JQ_UNROLL for (int m = 0; m < M; ++m) Step<V>(work, m, s + i, sums[m]);
         }
       }
     } while ((s += kTurn) < end);
-    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+    JQ_UNROLL for (int j = 0; j < V; ++j) {
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Total sum = A::Finish(sums[m][j]);
         if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
@@ -265,9 +304,10 @@ struct Panels : Unpacker<Isa, A> {
     }
   }
 
-  static JQ_INLINE void Step(const Work& work, int m, int64_t s, Vec sums[kTileVecs]) {
+  template <int V>
+  static JQ_INLINE void Step(const Work& work, int m, int64_t s, Vec sums[V]) {
     const Vec x = Splat(work.x + m * work.x_stride + s), *w = work.strip + s * kTileVecs;
-    JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+    JQ_UNROLL for (int j = 0; j < V; ++j) {
       if constexpr (A::kInteger) {
         sums[j] = A::Mac(sums[j], w[j], x);
       } else {
@@ -277,20 +317,20 @@ struct Panels : Unpacker<Isa, A> {
   }
 
   // See split.h.
-  template <int M>
-  static JQ_INLINE void TwoSteps(const Work& work, int64_t s, Vec sums[M][kTileVecs]) {
-    Vec w[2][kTileVecs];
+  template <int M, int V>
+  static JQ_INLINE void TwoSteps(const Work& work, int64_t s, Vec sums[M][V]) {
+    Vec w[2][V];
     JQ_UNROLL for (int i = 0; i < 2; ++i) {
       const Vec mask = Splat(work.starts + s + i), *codes = work.strip + (s + i) * kTileVecs;
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) w[i][j] = codes[j] ^ mask;
+      JQ_UNROLL for (int j = 0; j < V; ++j) w[i][j] = codes[j] ^ mask;
     }
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const uint32_t* x = work.x + m * work.x_stride + s;
       const Vec first = Splat(x);
-      Vec pairs[kTileVecs];
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
+      Vec pairs[V];
+      JQ_UNROLL for (int j = 0; j < V; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
       const Vec second = Splat(x + 1);
-      JQ_UNROLL for (int j = 0; j < kTileVecs; ++j) {
+      JQ_UNROLL for (int j = 0; j < V; ++j) {
         sums[m][j] = Isa::EndPair(sums[m][j], pairs[j], w[1][j], second);
       }
     }

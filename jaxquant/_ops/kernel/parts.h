@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <memory>
+#include <type_traits>
 
 #include "kernel.h"
 
@@ -29,23 +31,39 @@ class Parts {
     return part ? static_cast<uint32_t*>(memory_) + (part - 1) * size_ : out_;
   }
 
-  // Returns true to one part's caller, once the result holds the whole sums of `b`.
+  // The caller that completes the sums of `b` also turns them into results.
   template <class Sum>
-  bool Finish(int64_t part, int64_t block, const Block& b) const {
+  void Finish(const Problem& p, int64_t part, int64_t block, const Block& b) const {
+    using Wrapping = std::conditional_t<std::is_integral_v<Sum>, uint32_t, Sum>;
     for (int64_t step = 1; step < count_; step *= 2) {
       const int64_t left = part & -2 * step, right = left + step;
       if (right >= count_) continue;
-      if (!half_done_[block * count_ + right].exchange(true)) return false;
+      if (!half_done_[block * count_ + right].exchange(true)) return;
       for (int64_t row = b.row; row < b.row + b.rows; ++row) {
-        Sum* __restrict to = static_cast<Sum*>(Sums(left)) + row * n_ + b.col;
-        const Sum* __restrict from = static_cast<Sum*>(Sums(right)) + row * n_ + b.col;
+        auto* __restrict to = static_cast<Wrapping*>(Sums(left)) + row * n_ + b.col;
+        const auto* __restrict from = static_cast<Wrapping*>(Sums(right)) + row * n_ + b.col;
         for (int64_t i = 0, cols = b.cols; i < cols; ++i) to[i] += from[i];
       }
     }
-    return true;
+    if (p.row_scales || p.column_scales) ApplyScales<Sum>(p, b);
   }
 
  private:
+  template <class Sum>
+  static void ApplyScales(const Problem& p, const Block& b) {
+    const float* __restrict columns = p.column_scales;
+    for (int64_t row = b.row; row < b.row + b.rows; ++row) {
+      char* __restrict out = static_cast<char*>(p.out) + row * p.n * 4;
+      const float scale = p.row_scales ? p.row_scales[row] : 1;
+      for (int64_t col = b.col, end = b.col + b.cols; col < end; ++col) {
+        Sum sum;
+        std::memcpy(&sum, out + 4 * col, 4);
+        const float result = sum * (columns ? scale * columns[col] : scale);
+        std::memcpy(out + 4 * col, &result, 4);
+      }
+    }
+  }
+
   int64_t count_, n_, size_;
   void *out_, *memory_;
   std::unique_ptr<std::atomic<bool>[]> half_done_;  // For each block, by a pair's right half

@@ -29,13 +29,25 @@ float QuantizeRow(const float* __restrict x, int64_t length, int8_t* __restrict 
   // Adding 1.5 * 2^23 rounds to even and leaves the code in the low byte. The bits are clamped
   // rather than the floats, which GCC vectorizes badly.
   constexpr int32_t kZero = 0x4b400000;
-  for (int64_t i = 0; i < length; ++i) {
+  const auto encode = [&](int64_t i) {
     const float shifted = x[i] / scale + 0x1.8p23f;
     int32_t bits;
     std::memcpy(&bits, &shifted, 4);
     bits = bits < kZero - 127 ? kZero - 127 : bits;
     codes[i] = bits > kZero + 127 ? kZero + 127 : bits;
+  };
+  // Dividing is slow enough to hide the fetching of what follows, which as a rule is the next row.
+  constexpr int64_t kRun = 64;
+  const uintptr_t next = reinterpret_cast<uintptr_t>(x + length);
+  int64_t first = 0;
+  for (; first + kRun <= length; first += kRun) {
+    for (int i = 0; i < kRun; i += 16) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + 4 * (first + i)), 0, 2);
+    }
+#pragma GCC unroll 1
+    for (int i = 0; i < kRun; ++i) encode(first + i);
   }
+  for (; first < length; ++first) encode(first);
   return scale;
 }
 

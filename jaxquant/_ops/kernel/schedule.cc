@@ -33,38 +33,28 @@ int64_t RowThreads(int64_t rows, int64_t length, const Pool& pool) {
   return std::min({rows * length / kValuesPerThread, rows, pool.threads});
 }
 
+int64_t SizeOf(Type type) { return type == Type::kFloat32 ? 4 : type == Type::kInt8 ? 1 : 2; }
+
+// Before any are prepared.
+Problem RowsOf(Problem p, int64_t first, int64_t end) {
+  p.x = static_cast<const char*>(p.x) + first * p.k * SizeOf(p.x_type);
+  p.out = static_cast<char*>(p.out) + first * p.n * 4;
+  p.m = end - first;
+  return p;
+}
+
 Problem Nth(Problem p, int64_t index) {
-  const auto size = [](Type type) {
-    return type == Type::kFloat32 ? 4 : type == Type::kInt8 ? 1 : 2;
-  };
   const int64_t stored_rows = p.transposed ? p.n : p.levels ? CeilDiv(p.k, 2) : p.k;
-  p.x = static_cast<const char*>(p.x) + index * p.m * p.k * size(p.x_type);
+  p.x = static_cast<const char*>(p.x) + index * p.m * p.k * SizeOf(p.x_type);
   p.w += index * stored_rows * p.w_stride;
   p.out = static_cast<char*>(p.out) + index * p.m * p.n * 4;
-  p.rows += index * p.m * p.row_words;
+  if (p.rows) p.rows += index * p.m * p.row_words;
   const int64_t parameters = index * p.groups * p.n;
-  if (p.scales) p.scales = static_cast<const char*>(p.scales) + parameters * size(p.scale_type);
+  if (p.scales) p.scales = static_cast<const char*>(p.scales) + parameters * SizeOf(p.scale_type);
   if (p.row_scales) p.row_scales += index * p.m;
   if (p.column_scales) p.column_scales += index * p.n;
   if (p.zeros) p.zeros += parameters;
   return p;
-}
-
-// Turns a block's sums into results, in place.
-template <class Sum>
-void ApplyScales(const Problem& p, const Block& b) {
-  if (!p.row_scales && !p.column_scales) return;
-  const float* __restrict columns = p.column_scales;
-  for (int64_t row = b.row; row < b.row + b.rows; ++row) {
-    char* __restrict out = static_cast<char*>(p.out) + row * p.n * 4;
-    const float scale = p.row_scales ? p.row_scales[row] : 1;
-    for (int64_t col = b.col, end = b.col + b.cols; col < end; ++col) {
-      Sum sum;
-      std::memcpy(&sum, out + 4 * col, 4);
-      const float result = sum * (columns ? scale * columns[col] : scale);
-      std::memcpy(out + 4 * col, &result, 4);
-    }
-  }
 }
 
 // An Intel core fetches beyond the end of a run, which matters where multiplying is quick.
@@ -97,6 +87,13 @@ int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t t
   return std::max<int64_t>(parts, 1);
 }
 
+// A narrow weight has too few columns to share out, and costs little to unpack again.
+int64_t RowBlocksFor(const Problem& p, int64_t batch, int64_t threads) {
+  const int64_t least = CeilDiv(p.m, kMaxRows);
+  if (p.few || p.n > std::min(p.m, 4 * kMaxPanelCols)) return least;
+  return std::clamp(p.m / (kFewRows / 2), least, RoundUp(least, CeilDiv(threads, batch)));
+}
+
 // How a batch of products is cut into blocks, and a block's columns into pieces: a task each.
 struct Tiling {
   int64_t threads, rows, row_blocks, depth, parts, cols, col_blocks, piece, pieces, tasks;
@@ -105,7 +102,7 @@ struct Tiling {
     const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
     threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, most_threads);
     // A tile has six rows, or kPreparedRows.
-    rows = RoundUp(CeilDiv(p.m, CeilDiv(p.m, kMaxRows)), 3 * kPreparedRows),
+    rows = RoundUp(CeilDiv(p.m, RowBlocksFor(p, batch, threads)), 3 * kPreparedRows);
     row_blocks = CeilDiv(p.m, rows);
 
     const int64_t wanted = batch == 1 && !p.transposed ? PartsFor(kernel, p, work, threads) : 1;
@@ -133,32 +130,35 @@ struct Tiling {
   }
 };
 
-}  // namespace
+// Panels read whole quads of floats as they lie. Strips would find their rows in one cache set.
+bool IsReadInPlace(const Problem& p) {
+  return !p.few && !p.integer && p.x_type == Type::kFloat32 && p.k % (p.levels ? 8 : 4) == 0;
+}
 
-void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
-  Problem p = first;
-  p.few = p.m <= (p.fetching.by_pages ? kernel.few_rows_by_pages : kFewRows);
-  AskForHugePages(p.out, batch * p.m * p.n * 4);
-  // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is
-  // an odd number of cache lines, so that rows do not share cache sets.
-  const int64_t padded = RoundUp(p.k, kDepthUnit);
-  p.row_words = (CeilDiv(padded / 8 * (p.integer ? 12 : 10) + 18, 16) | 1) * 16;
+// Prepares all the rows that it is given, and multiplies them.
+void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
-  const int64_t words = batch * p.m * p.row_words;
+  const int64_t prepared = IsReadInPlace(p) ? 0 : batch, words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
   p.rows = static_cast<uint32_t*>(workspace.get());
   const Parts parts(p, t.parts, t.col_blocks, p.rows + words);
+  if (!prepared) p.rows = static_cast<uint32_t*>(const_cast<void*>(p.x)), p.row_words = p.k;
   const bool quantizes = p.integer && p.x_type != Type::kInt8;
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
   p.row_scales = row_scales.get();
-  const auto apply_scales = HasWholeSums(p) ? ApplyScales<int32_t> : ApplyScales<float>;
-  const auto finish = HasWholeSums(p) ? &Parts::Finish<uint32_t> : &Parts::Finish<float>;
+  const auto finish = HasWholeSums(p) ? &Parts::Finish<int32_t> : &Parts::Finish<float>;
 
   const int64_t tiles = CeilDiv(p.m, kPreparedRows), tile_values = CeilDiv(p.m * p.k, tiles);
-  const auto prepare = [&](int64_t tile, bool crowded) {
-    Problem own = Nth(p, tile / tiles);
-    own.crowded = crowded;
-    return kernel.prepare(own, tile % tiles * kPreparedRows, Scratch());
+  const auto prepare = [&](int64_t tile, int64_t end, bool crowded) {
+    int64_t rests = 0;
+    for (int64_t index = tile / tiles; tile < end; ++index) {
+      Problem own = Nth(p, index);
+      own.crowded = crowded;
+      for (int64_t i = tile - index * tiles; i < tiles && tile < end; ++i, ++tile) {
+        rests += kernel.prepare(own, i * kPreparedRows, Scratch());
+      }
+    }
+    return rests;
   };
   const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
     const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
@@ -172,23 +172,46 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
     void* out = part ? parts.Sums(part) : own.out;
     const Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
     kernel.multiply(own, block, Scratch());
-    if ((parts.*finish)(part, col / t.cols, block)) apply_scales(own, block);
+    if (t.parts > 1) (parts.*finish)(own, part, col / t.cols, block);
   };
   // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
-  const Stage each_tile = RowTasks(batch * tiles, tile_values);
+  const Stage each_tile = RowTasks(prepared * tiles, tile_values);
   const std::array stages{each_tile, each_tile, Stage{t.tasks, t.pieces}};
-  const int64_t threads = std::max(t.threads, RowThreads(batch * tiles, tile_values, pool));
+  const int64_t threads = std::max(t.threads, RowThreads(prepared * tiles, tile_values, pool));
   std::atomic<int64_t> rests{0};
   const auto crowded = [&] { return rests > batch * p.m * p.k / 32; };
   // With more rows, the operations between two products may need the pool themselves.
   const Pool helpers = Standby<>::Before(pool, p.m == 1);
   Share(helpers, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
-    if (stage == 2) return multiply(task, count, crowded());
-    for (int64_t tile = task; tile < task + count; ++tile) {
-      if (stage == 0 && !crowded()) rests += prepare(tile, false);
-      if (stage == 1 && crowded()) prepare(tile, true);
-    }
+    if (stage == 0 && !crowded()) rests += prepare(task, task + count, false);
+    if (stage == 1 && crowded()) prepare(task, task + count, true);
+    if (stage == 2) multiply(task, count, crowded());
   });
+}
+
+}  // namespace
+
+void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
+  Problem p = first;
+  p.few = p.m <= (p.fetching.by_pages ? kernel.few_rows_by_pages : kFewRows);
+  AskForHugePages(p.out, batch * p.m * p.n * 4);
+  // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is
+  // an odd number of cache lines, so that rows do not share cache sets.
+  const int64_t padded = RoundUp(p.k, kDepthUnit);
+  p.row_words = (CeilDiv(padded / 8 * (p.integer ? 12 : 10) + 18, 16) | 1) * 16;
+  if (p.few || IsReadInPlace(p)) return MultiplyRound(kernel, p, batch, pool);
+
+  // Rows go in rounds that fit the workspace that is kept, unless threads would then lack blocks.
+  const int64_t blocks = CeilDiv(pool.threads, CeilDiv(p.n, kMaxPanelCols));
+  const int64_t most = std::max(Workspace::kMostKept / (4 * p.row_words), blocks * kMaxRows);
+  const int64_t products = std::max<int64_t>(most / p.m, 1), rounds = CeilDiv(p.m, most);
+  for (int64_t index = 0; index < batch; index += products) {
+    for (int64_t round = 0; round < rounds; ++round) {
+      const int64_t row = round * p.m / rounds, end = (round + 1) * p.m / rounds;
+      MultiplyRound(kernel, RowsOf(Nth(p, index), row, end), std::min(products, batch - index),
+                    pool);
+    }
+  }
 }
 
 void QuantizeAll(const float* x, int64_t rows, int64_t length, int8_t* codes, float* scales,

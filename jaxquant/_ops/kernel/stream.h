@@ -12,7 +12,7 @@ struct Streams : Operands<Isa, A> {
   using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::rows_,
       Base::col_, Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_,
       Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::fetching_,
-      Base::Splat, Base::Write, Base::Unscramble;
+      Base::results_, Base::Splat, Base::Unscramble;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
   using Quarters = typename Isa::Quarters;
@@ -47,12 +47,12 @@ struct Streams : Operands<Isa, A> {
     StreamRows<M>();
   }
 
-  static JQ_INLINE Total SumLanes(Total v) {
+  static JQ_INLINE auto SumLanes(Total v) {
     typedef decltype(+v[0]) Four __attribute__((vector_size(16)));
     const char* lanes = reinterpret_cast<const char*>(&v);
     Four sum = Load<Four>(lanes);
     JQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += Load<Four>(lanes + i);
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]) - Total{};
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
   }
 
   // A few rows times an (n, k) weight: dot products along the weight's rows.
@@ -136,11 +136,12 @@ struct Streams : Operands<Isa, A> {
         }
         JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
           JQ_UNROLL for (int m = 0; m < M; ++m) {
-            if (r < count) d.Write(row + m, col + r, SumLanes(totals[r][m]), 1);
+            if (r < count) Store(d.results_.At(row + m) + col + r, SumLanes(totals[r][m]));
           }
         }
       }
     }
+    results_.FinishInPlace(rows_, cols_);
   }
 
   // A few rows times a (k, n) weight: kQuads times four of its rows are added to sums in the cache.
@@ -218,7 +219,9 @@ struct Streams : Operands<Isa, A> {
     for (int64_t col = 0; col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
         if constexpr (!A::kGrouped && !kInOrder) Unscramble(totals);
-        for (int j = 0; j < 4; ++j) Write(m, col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+        const auto results = results_[m];
+        for (int j = 0; j < 4; ++j)
+          results.Write(col + j * kLanes, totals[j], cols_ - col - j * kLanes);
       }
     }
   }

@@ -48,14 +48,22 @@ struct Unpacker : Operands<Isa, A> {
   // Writes a row of the block, given its total for each vector of the panels.
   template <class TotalOf>
   JQ_INLINE void WriteRow(int64_t row, const TotalOf& total_of) const {
-    for (int64_t first = 0, end = CeilDiv(cols_, kBytes) * 4; first < end; first += 4) {
+    const auto results = this->results_[row];
+    // Stores that miss the cache would otherwise wait for each other.
+    const uintptr_t later = this->results_.After(row, 4);
+    const int64_t cols = cols_;
+    const bool scrambled = !A::kGrouped && !transposed_;
+    int64_t col = 0;
+    for (uint64_t vec = 0; col + kBytes <= cols; col += kBytes, vec += 4) {
       typename A::Total sums[4];
-      this->PrefetchResults(row + 4, first * kLanes);
-      JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = total_of(first + j);
-      if (!A::kGrouped && !transposed_) Unscramble(sums);
-      JQ_UNROLL for (int j = 0; j < 4; ++j) {
-        this->Write(row, (first + j) * kLanes, sums[j], cols_ - (first + j) * kLanes);
-      }
+      JQ_UNROLL for (int i = 0; i < 4 * kBytes; i += 64) Prefetch(later + 4 * col + i);
+      JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] = total_of(vec + j);
+      if (scrambled) Unscramble(sums);
+      JQ_UNROLL for (int j = 0; j < 4; ++j) results.Write(col + j * kLanes, sums[j], kLanes);
+    }
+    for (; col < cols; col += kLanes) {
+      Prefetch(later + 4 * col);
+      results.Write(col, total_of(col / kLanes), cols - col);
     }
   }
 
@@ -168,6 +176,7 @@ struct Unpacker : Operands<Isa, A> {
     const int64_t stride = w_stride_, last = bytes_ - 1, width = panel.vecs * kLanes;
     const int shift = __builtin_ctzll(span_);
     const uint8_t* corner = w_ + panel.col;
+    const int64_t cols = cols_ - panel.col;
     const int64_t deep_end = panel.quads > 16 ? 4 * (panel.first + panel.quads) : 0;
     for (int64_t q = 0, count = CeilDiv(panel.quads, span_) * span_; q < count; ++q) {
       const int64_t k = 4 * (panel.first + q);
@@ -184,7 +193,8 @@ struct Unpacker : Operands<Isa, A> {
         JQ_UNROLL for (int i = 0; i < 4; ++i) quads[i] =
             LoadUpTo<Ints>(w[i] + col, kWhole ? kBytes : Readable(w[3] + col));
         Isa::InterleaveBytes(quads);
-        if constexpr (A::kGrouped) Unscramble(quads);  // Otherwise the totals are.
+        // Otherwise the totals are. In order, the vectors past the last column can be left out.
+        if (A::kGrouped || (!kWhole && col + kBytes > cols)) Unscramble(quads);
         JQ_UNROLL for (int j = 0; j < 4; ++j)
             Place(arithmetic, quads[j], to + Beside(j, strip), panel, at + Beside(j, spans));
         to += 4 / kTileVecs * strip, at += 4 / kTileVecs * spans;

@@ -39,9 +39,9 @@ inline void AskForHugePages([[maybe_unused]] void* result, [[maybe_unused]] int6
 // Memory for one call. The allocator may hand a large block back to the system, and faulting it in
 // again can add a third to a product's time, so the process keeps one between calls.
 class Workspace {
+ public:
   static constexpr int64_t kLeastKept = 128 << 10, kMostKept = 32 << 20;
 
- public:
   explicit Workspace(int64_t bytes) : kept_(kLeastKept <= bytes && bytes <= kMostKept) {
     if (kept_) SwapWithSpare();
     if (bytes_ < bytes) lines_.reset(new Line[(bytes + 63) / 64]), bytes_ = bytes;
