@@ -21,9 +21,11 @@ _KERNELS = ("avx512_vnni", "avx2", "neon")  # Best first.
 _VARIABLE = "JAXQUANT_CPU_KERNEL"
 _LIBRARY = "libjaxquant.so"
 _HANDLERS = {"jaxquant_dot": "JaxquantDot", "jaxquant_quantize_rows": "JaxquantQuantizeRows"}
-_ABI = 2
+_ABI = 3
 # The longest sum for which the kernel converts or quantizes its input, or takes groups.
 _MAX_CONVERTED = 1 << 17
+# Sums of 4-bit codes are kept as float32, which holds every whole number up to this.
+_MAX_EXACT = 1 << 24
 
 
 def cpu_kernel() -> str:
@@ -110,12 +112,17 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
     """Whether the kernel has a `code_dot` for these operands."""
     format, summed = layout.format, 1 + layout.transposed
     if format.bits == 4:
-        if layout.packed is None or layout.packed.axis != summed or x.dtype == jnp.int8:
+        if layout.packed is None or layout.packed.axis != summed:
+            return False
+        largest = 128 * max(-format.low, format.high) * x.shape[2]
+        if x.dtype == jnp.int8 and (not format.is_integer or largest > _MAX_EXACT):
             return False
         if values.shape[summed - 3] != -(-x.shape[2] // 2) or x.shape[2] > _MAX_CONVERTED:
             return False
-    elif format.bits != 8 or not format.is_integer or (scales and format.dtype != jnp.int8):
+    elif format.bits != 8 or not format.is_integer:
         return False
+    if format.bits == 8 and format.dtype == jnp.uint8 and len(scales) == 1:
+        return False  # The kernel takes 128 off each code, which only a zero point cancels.
     if not scales or layout.is_per_column(scales):
         return True
     size, length = layout.group_size or 0, x.shape[2]
@@ -139,12 +146,13 @@ def dot(
     """`code_dot` on one layer of a stack. `quantize` needs integers, of 4 bits if in groups."""
     format, (values, *scales) = layout.format, weight
     shape = (*x.shape[:2], values.shape[2 if layout.transposed else 3])
-    result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype(result_dtype(x.dtype)))
+    dtype = result_dtype(x.dtype)
+    result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype("f4" if format.bits == 4 else dtype))
     if x.dtype == jnp.float16 or (x.dtype == jnp.bfloat16 and x.shape[2] > _MAX_CONVERTED):
         x = x.astype(jnp.float32)
     if scales and scales[0].dtype == POWER_OF_TWO:
         scales[0] = widened(scales[0])
-    return jax.ffi.ffi_call("jaxquant_dot", result)(  # type: ignore[return-value]
+    out: Any = jax.ffi.ffi_call("jaxquant_dot", result)(
         x,
         layer,
         # XLA would copy a bfloat16 array in order to add an axis of length 1.
@@ -156,3 +164,4 @@ def dot(
         group_shift=np.int64(layout.group_size.bit_length() - 1 if layout.group_size else 30),
         levels=np.array(format.levels_by_pattern() if format.bits == 4 else (), np.float32),
     )
+    return out.astype(dtype)

@@ -47,11 +47,10 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
   p.fetching = {by_pages.value_or(chance() % 2 == 0), chance() % 2 == 0};
-  p.x_type = integer && !nibbles && chance() % 2 ? Type::kInt8
-             : chance() % 2                      ? Type::kFloat32
-                                                 : Type::kBfloat16;
-  p.scale_type =
-      nibbles || !(integer || p.is_unsigned) ? static_cast<Type>(chance() % 4) : Type::kNone;
+  p.x_type = integer && chance() % 2 ? Type::kInt8
+             : chance() % 2          ? Type::kFloat32
+                                     : Type::kBfloat16;
+  p.scale_type = nibbles || !integer ? static_cast<Type>(chance() % 4) : Type::kNone;
   p.group_shift = p.scale_type == Type::kNone || chance() % 6 == 0 ? 30 : 3 + chance() % 6;
   p.groups = ((k - 1) >> p.group_shift) + 1;
 
@@ -74,13 +73,14 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
     byte = !extreme ? chance() : p.is_unsigned ? 0xff : nibbles ? 0x77 : 0x80;
     if (peaked && !nibbles) byte = (p.is_unsigned ? 0 : 0x80) ^ (chance() % 2 ? 0xff : 0);
   }
-  const bool affine = p.scale_type != Type::kNone && chance() % 2;
+  const bool offset = p.is_unsigned && !nibbles;
+  const bool affine = p.scale_type != Type::kNone && (offset || chance() % 2);
   std::vector<float> scales(batch * p.groups * n, 1);
   std::vector<int8_t> zeros(scales.size());
   for (size_t i = 0; p.scale_type != Type::kNone && i < scales.size(); ++i) {
     Put(stored_scales, p.scale_type,
         scales[i] = (chance() % 2 ? 1 : -1) * (chance() % 2 ? 1 : 0.5));
-    if (affine) zeros[i] = (extreme ? 0 : chance() % 16) - 8 * !p.is_unsigned;
+    if (affine) zeros[i] = (extreme ? 0 : chance() % 16) - 8 * !p.is_unsigned + 120 * offset;
   }
   if (p.scale_type == Type::kNone && p.x_type != Type::kInt8 && chance() % 2) {
     for (float& scale : scales) scale = chance() % 2 ? 2 : -0.5;
@@ -108,7 +108,9 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
                              : p.is_unsigned ? byte - 128
                                              : static_cast<int8_t>(byte);
         const int64_t group = at(i >> p.group_shift, p.groups);
-        column[i] = (level - zeros[group]) * scales[group];
+        column[i] =
+            (level - (affine && offset ? static_cast<uint8_t>(zeros[group]) - 128 : zeros[group])) *
+            scales[group];
       }
       for (int64_t row = b * m; row < (b + 1) * m; ++row) {
         double sum = 0;
@@ -116,9 +118,10 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
         float found;
         std::memcpy(&found, &out[row * n + col], 4);
         // The longest integer sums have more bits than a float, and are rounded once.
-        wrong += p.x_type == Type::kInt8 ? sum != static_cast<int32_t>(out[row * n + col])
-                 : integer && !nibbles   ? static_cast<float>(sum) != found
-                                         : sum != found;
+        wrong += p.x_type == Type::kInt8 && !nibbles
+                     ? sum != static_cast<int32_t>(out[row * n + col])
+                 : integer && !nibbles ? static_cast<float>(sum) != found
+                                       : sum != found;
       }
     }
   }

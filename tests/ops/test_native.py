@@ -1,4 +1,5 @@
 import concurrent.futures
+import functools
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from jax import lax
 from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, uneven
 
 import jaxquant as jq
+from jaxquant._array import packing
 from jaxquant._array.formats import FORMATS
 from jaxquant._ops import native, portable
 from jaxquant._ops.code_dot import code_dot
@@ -65,6 +67,24 @@ def test_sums_at_the_edge_of_16_bits_are_exact(kernel, rows, transposed):
     layout = portable.Layout(FORMATS["int8"], transposed)
     sums = code_dot(x.astype(np.int8)[None], stored, layout=layout)
     np.testing.assert_array_equal(sums[0], x @ w.T)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "code", "longest"), [("int4", -8, 16384), ("uint4", 15, 8738)])
+def test_int8_times_four_bits_is_exact_at_any_length(kernel, dtype, code, longest, transposed):
+    """The kernel takes a sum only if float32 holds it whole."""
+    format, summed = FORMATS[dtype], 1 + transposed
+    for rows, length in [(1, longest), (7, longest), (7, 2 * longest + 1)]:
+        x, w = np.full((1, rows, length), -128, np.int8), np.full((1, length, 3), code, np.int8)
+        x[0, 1:, 0], x[0, 2:, 1::2], w[0, 0, 1:] = -127, 127, 1
+        packed = packing.Packed(summed, length)
+        stored = packing.pack(w.swapaxes(1, 2) if transposed else w, summed, 1, format)
+        fn = jax.jit(
+            functools.partial(code_dot, layout=portable.Layout(format, transposed, packed))
+        )
+        natively = "jaxquant_dot" in fn.lower(x, stored).as_text()
+        assert natively == (kernel in NATIVE and length == longest)
+        np.testing.assert_array_equal(fn(x, stored), x.astype(np.int32) @ w, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -125,6 +145,9 @@ GROUPED = {
         jq.Scheme("float4_e2m1fn", group_size=32, reduce_axis=0, scale_dtype="float8_e8m0fnu"),
         False,
     ),
+    "uint8": (jq.Scheme("uint8", symmetric=False, group_size=16, reduce_axis=0), False),
+    "affine int4": (jq.Scheme("int4", symmetric=False, reduce_axis=0), True),
+    "affine uint4": (jq.Scheme("uint4", symmetric=False, reduce_axis=0), True),
     "int8": (jq.Scheme("int8", group_size=32, reduce_axis=0, scale_dtype="float16"), False),
 }
 

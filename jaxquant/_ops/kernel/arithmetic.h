@@ -77,7 +77,6 @@ struct FloatBase {
   using Total = Vec;
   static constexpr int kCodes = kCodesInQuad, kPlanes = kCodes;
   static constexpr bool kGrouped = kHasGroups, kInteger = false, kSplit = false;
-  static constexpr uint32_t zero = 0;  // The code of zero, less the zero point
 
   static JQ_INLINE Word Pack(const X* x, int p) { return x[p]; }
   static JQ_INLINE Vec Mac(Vec sum, Vec w, Vec x) { return sum + w * x; }
@@ -88,6 +87,11 @@ template <class Isa, bool kHasGroups>
 struct FloatBytes : FloatBase<Isa, 4, kHasGroups> {
   uint32_t flip;
   explicit FloatBytes(const Problem& p) : flip(p.is_unsigned ? 0x80808080u : 0) {}
+
+  // What a zero point of the weight's type stands for among the planes, given as a signed byte.
+  JQ_INLINE typename Isa::Ints Zero(typename Isa::Ints stored) const {
+    return stored ^ (flip ? 0xffffff80 : 0);
+  }
 
   // Widens the four vectors of codes that `read` gives, as they lie. It costs less than Spread.
   template <class Read>
@@ -117,6 +121,7 @@ struct FloatNibbles : FloatBase<Isa, 8, true> {
   typename Isa::Table table;
   explicit FloatNibbles(const Problem& p) : table(p.levels) {}
 
+  static JQ_INLINE typename Isa::Ints Zero(typename Isa::Ints stored) { return stored; }
   JQ_INLINE void Spread(typename Isa::Ints quads, typename Isa::Floats planes[8]) const {
     table.Look(quads, planes);
   }
@@ -161,6 +166,7 @@ struct IntegerNibbles {
   uint32_t zero;
   explicit IntegerNibbles(const Problem& p) : zero(p.is_unsigned ? 0 : 8) {}
 
+  JQ_INLINE Vec Zero(Vec stored) const { return stored + zero; }
   JQ_INLINE void Spread(Vec quads, Vec planes[2]) const {
     quads ^= zero * 0x11111111;
     planes[0] = quads & 0x0f0f0f0f;

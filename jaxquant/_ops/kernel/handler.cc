@@ -69,8 +69,9 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   const bool given = p.x_type == Type::kInt8,
              converted = quantize || nibbles || p.groups > 1 || p.x_type == Type::kBfloat16;
   if (p.x_type == Type::kNone || p.x_type == Type::kFloat16 ||
-      (given && (quantize || nibbles || weight.size() > 1)) ||
-      out->element_type() != (given ? ffi::S32 : ffi::F32) || (converted && p.k > kMaxConverted)) {
+      (given && (quantize || weight.size() > 1)) ||
+      out->element_type() != (given && !nibbles ? ffi::S32 : ffi::F32) ||
+      (converted && p.k > kMaxConverted)) {
     return Refusal("the kernel does not take this input");
   }
 
@@ -97,6 +98,9 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     p.column_scales = static_cast<const float*>(std::exchange(p.scales, nullptr));
     p.scale_type = Type::kNone;
   }
+  if (is_unsigned && !nibbles && p.scales && !p.zeros) {
+    return Refusal("grouped uint8 codes need zero points");
+  }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
   MultiplyAll(ForProblem(*kernels, p), p, xs[0], PoolOf(pool));
   return ffi::Error::Success();
@@ -120,7 +124,7 @@ ffi::Error QuantizeRows(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> x,
 #pragma GCC visibility push(default)
 
 // Raised, here and in native.py, whenever the handler's contract changes.
-extern "C" int JaxquantAbi() { return 2; }
+extern "C" int JaxquantAbi() { return 3; }
 
 extern "C" int JaxquantCanRun(const char* name) { return jaxquant::FindKernels(name).has_value(); }
 

@@ -29,8 +29,8 @@ struct Problem {
   const uint8_t* w;
   int64_t w_stride;  // Bytes from one stored row to the next
   bool transposed;   // w is stored (n, k), and its scales (n, groups)
-  bool is_unsigned;  // An unsigned 8-bit code stands for its value less 128
-  void* out;         // int32 for an int8 x, and otherwise float
+  bool is_unsigned;  // An unsigned 8-bit code or zero point stands for its value less 128
+  void* out;         // int32 for an int8 x and 8-bit codes, and otherwise float
 
   const float* levels;  // What each 4-bit pattern stands for; null for 8-bit codes
   const void* scales;

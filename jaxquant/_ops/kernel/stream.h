@@ -84,7 +84,7 @@ struct Streams : Operands<Isa, A> {
           const int64_t at = first + Min(i, left);
           d.parameters_.Prefetch(at + kAtOnce * d.groups_ + kAhead / 16);
           Store(scales + i, d.parameters_.Scales(at, left - i));
-          Store(zeros + i, ToFloats<Isa>(d.parameters_.Zeros(at, left - i) + d.arithmetic_.zero));
+          Store(zeros + i, ToFloats<Isa>(d.arithmetic_.Zero(d.parameters_.Zeros(at, left - i))));
         }
       }
       // The rest of the share: for a last, partial vector, and for rounding the pace.
@@ -242,7 +242,7 @@ struct Streams : Operands<Isa, A> {
         if (j * kLanes % 32 == 0) parameters_.Prefetch(at + skip + n_);
         const Floats scale = parameters_.Scales(at + skip, left - skip);
         const Floats zero =
-            ToFloats<Isa>(parameters_.Zeros(at + skip, left - skip) + arithmetic_.zero);
+            ToFloats<Isa>(arithmetic_.Zero(parameters_.Zeros(at + skip, left - skip)));
         JQ_UNROLL for (int m = 0; m < M; ++m) {
           totals[4 * m + j] += scale * (A::Finish(sums[4 * m + j]) - zero * x[m]);
           sums[4 * m + j] = Vec{};

@@ -68,7 +68,7 @@ struct Unpacker : Operands<Isa, A> {
   }
 
   JQ_INLINE void SetParameters(const Panel& panel, int64_t at, Floats scale, Ints zero) const {
-    zero += arithmetic_.zero;
+    zero = arithmetic_.Zero(zero);
     panel.scales[at] = scale;
     panel.zeros[at] = kScaledSums ? (kNibbleLift - zero) * 0x01010101 : (Ints)ToFloats<Isa>(zero);
   }
