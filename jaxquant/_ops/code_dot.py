@@ -31,7 +31,7 @@ def code_dot(
     A float x gives float32 (float64 for float64), and an int8 x gives sums that wrap in int32.
 
     Args:
-        x: The input.
+        x: The input. If its first axis has length 1, it meets every matrix.
         *weight: The codes. Alone, uint8 codes count as their value less 128. For a float x, a scale
             and perhaps a zero point may follow, laid out as the codes are.
         layout: How the weight is stored.
@@ -47,7 +47,7 @@ def code_dot(
 
 @code_dot_p.def_abstract_eval
 def _abstract(x: Any, values: Any, *_: Any, layout: Layout, **params: Any) -> Any:
-    shape = (*x.shape[:2], layout.shape(values)[1 if layout.transposed else 2])
+    shape = layout.result_shape(x, values)
     return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
 
 
@@ -65,17 +65,21 @@ def _as_row(scale: jax.Array, layout: Layout, dtype: Any) -> jax.Array:
     return (scale.swapaxes(1, 2) if layout.transposed else scale).astype(dtype)
 
 
+def _for_each(x: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(x, (values.shape[-3], *x.shape[1:]))
+
+
 def _in_xla(
     product: Any, x: jax.Array, *weight: Any, stacked: bool, quantize: bool, **params: Any
 ) -> jax.Array:
     (values, *scales), layout = _one_layer(*weight) if stacked else weight, params["layout"]
     if not layout.is_per_column(scales):
-        return product(_rounded(x) if quantize else x, values, *scales, **params)
+        return product(_for_each(_rounded(x) if quantize else x, values), values, *scales, **params)
     dtype, scale = portable.result_dtype(x.dtype), _as_row(scales[0], layout, jnp.float32)
     if quantize:
         x, row_scale = quantize_rows(x)
         scale *= row_scale
-    return product(x, values, **params).astype(dtype) * scale.astype(dtype)
+    return product(_for_each(x, values), values, **params).astype(dtype) * scale.astype(dtype)
 
 
 _direct = functools.partial(_in_xla, portable.direct)
@@ -91,7 +95,9 @@ def _transpose(cotangent: Any, x: Any, values: Any, *rest: Any, **params: Any) -
         if layout.is_per_column(scales) and scales[0].ndim == 3:
             cotangent, rest = cotangent * _as_row(scales[0], layout, cotangent.dtype), rest[1:]
         flipped = {**params, "layout": layout._replace(transposed=not layout.transposed)}
-        result[0] = code_dot_p.bind(cotangent, values, *rest, **flipped).astype(x.aval.dtype)
+        each = code_dot_p.bind(cotangent, values, *rest, **flipped)
+        total = each if each.shape == x.aval.shape else each.sum(0, keepdims=True)
+        result[0] = total.astype(x.aval.dtype)
     else:
         of_scale = lambda scale: _direct(x, values, scale, *rest[1:], **params)
         (result[2],) = jax.vjp(of_scale, ad.zeros_like_aval(rest[0].aval))[1](cotangent)
@@ -121,7 +127,7 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
         x = jnp.moveaxis(operands[0], axes[0], 1)
         b, size, m, k = x.shape
         out = code_dot_p.bind(x.reshape(b, size * m, k), *operands[1:], **params)
-        return out.reshape(b, size, m, out.shape[2]), 1
+        return out.reshape(out.shape[0], size, m, out.shape[2]), 1
     if params["stacked"]:
         plain = params | {"stacked": False}
         sliced = lambda x, *weight: code_dot_p.bind(x, *_one_layer(*weight), **plain)
@@ -129,6 +135,7 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     fronted = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    fronted[0] = jnp.broadcast_to(fronted[0], (*fronted[1].shape[:2], *fronted[0].shape[2:]))
     out = code_dot_p.bind(*(lax.collapse(x, 0, 2) for x in fronted), **params)
     return out.reshape(*fronted[0].shape[:3], out.shape[2]), 0
 

@@ -228,7 +228,9 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.
     plan = _plan(w, w_summed, w_batch)
     partner = dict(zip((*w_summed, *w_batch), (*x_summed, *x_batch), strict=True))
     rows = [axis for axis in range(x.ndim) if axis not in partner.values()]
-    outer_shape = [w.shape[axis] for axis in plan.outer]
+    # Where x has none of the outer axes, one copy of it meets every matrix.
+    own = any(axis in partner for axis in plan.outer)
+    outer_shape = [w.shape[axis] if own else 1 for axis in plan.outer]
 
     def as_rows(array: jax.Array) -> jax.Array:
         groups = [[partner[a]] if a in partner else [] for a in plan.outer]
@@ -271,7 +273,7 @@ def _larger(a: QArray, b: QArray) -> bool:
 
 def _float_sums(x: jax.Array, w: QArray, matrix: _Matrix, plan: _Plan, dot: Any) -> jax.Array:
     working = codes.working_dtype(x.dtype)
-    axis, size = blocks.grouped_axis(w.scale.shape, w.shape), group_size(w)
+    axis = blocks.grouped_axis(w.scale.shape, w.shape)
     if _is_per_column(w, plan.summed):
         return matrix.times(dot, x, _merged(_scale(w, plan.summed), plan.stored))
     if not _varies(w, plan.summed):
@@ -286,18 +288,30 @@ def _float_sums(x: jax.Array, w: QArray, matrix: _Matrix, plan: _Plan, dot: Any)
         if (zero := _zero(w, plan.columns)) is not None:
             out -= (x * arrange(zero)).sum(-1, keepdims=True)
         return out
-    # Groups survive the merge where they lie along its last axis and divide it, or fill it alone.
-    keep = any(
+    scales, size = _grouped(w, plan)
+    return matrix.times(dot, x, *(_merged(p, plan.stored) for p in scales), group=size)
+
+
+def _grouped(w: QArray, plan: _Plan) -> tuple[list[jax.Array], int | None]:
+    """The scale and any zero point in a form that survives the merge, and their group size."""
+    axis, size = blocks.grouped_axis(w.scale.shape, w.shape), group_size(w)
+    params = [p for p in (w.scale, w.zero_point) if p is not None]
+    # Groups survive where they lie along a merged axis's last and divide it, or fill it alone.
+    if any(
         group[-1:] == [axis] and (len(group) == 1 or w.shape[group[-1]] % (size or 1) == 0)
         for group in plan.stored[1:]
-    )
-    shape = [w.scale.shape[a] if keep and a == axis else n for a, n in enumerate(w.shape)]
-    scales = [
-        _merged(jnp.broadcast_to(p, shape) if keep else _filled(w, p, ()), plan.stored)
-        for p in (w.scale, w.zero_point)
-        if p is not None
-    ]
-    return matrix.times(dot, x, *scales, group=size if keep else None)
+    ):
+        shape = [w.scale.shape[a] if a == axis else n for a, n in enumerate(w.shape)]
+        return [jnp.broadcast_to(p, shape) for p in params], size
+    # Shorter ones may, as where a group ends with each head of attention.
+    last, filled = plan.summed[-1], [_filled(w, p, ()) for p in params]
+    if not isinstance(length := w.shape[last], int):  # It is symbolic.
+        return filled, None
+    run = math.gcd(size or 1, length) if last == axis else length // max(w.scale.shape[last], 1)
+    run &= -run  # The kernel's groups are powers of two.
+    if run < 2:
+        return filled, None
+    return [lax.slice_in_dim(p, 0, length, run, last) for p in filled], run
 
 
 def _integer_sums(x: jax.Array, x_zero: Any, w: _Matrix, w_zero: Any, dtype: Any) -> jax.Array:

@@ -145,8 +145,7 @@ def dot(
 ) -> jax.Array:
     """`code_dot` on one layer of a stack. `quantize` needs integers, of 4 bits if in groups."""
     format, (values, *scales) = layout.format, weight
-    shape = (*x.shape[:2], values.shape[2 if layout.transposed else 3])
-    dtype = result_dtype(x.dtype)
+    shape, dtype = layout.result_shape(x, values), result_dtype(x.dtype)
     result = jax.typeof(x).update(shape=shape, dtype=jnp.dtype("f4" if format.bits == 4 else dtype))
     if x.dtype == jnp.float16 or (x.dtype == jnp.bfloat16 and x.shape[2] > _MAX_CONVERTED):
         x = x.astype(jnp.float32)

@@ -30,6 +30,9 @@ class Layout(NamedTuple):
     def shape(self, values: Any) -> tuple[int, ...]:
         return packing.unpacked_shape(values.shape[-3:], self.packed)
 
+    def result_shape(self, x: Any, values: Any) -> tuple[int, ...]:
+        return values.shape[-3], x.shape[1], self.shape(values)[1 if self.transposed else 2]
+
     def is_per_column(self, scales: Sequence[Any]) -> bool:
         """Whether these are one float32 scale for each output, which can wait for the sum."""
         if len(scales) != 1 or self.group_size is not None or scales[0].dtype != jnp.float32:

@@ -45,6 +45,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
+  p.shares_x = chance() % 2;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
   p.fetching = {by_pages.value_or(chance() % 2 == 0), chance() % 2 == 0};
   p.x_type = integer && chance() % 2 ? Type::kInt8
@@ -56,7 +57,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
 
   // A row that the kernel quantizes has a peak of 127, so that its scale is 1.
   const int lowest = !integer ? -16 : p.x_type == Type::kInt8 ? -128 : -127;
-  std::vector<int> x(batch * m * k);
+  std::vector<int> x((p.shares_x ? 1 : batch) * m * k);
   std::vector<char> stored_x, stored_scales;
   bool limits = false;
   for (size_t i = 0; i < x.size(); ++i) {
@@ -114,7 +115,8 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
       }
       for (int64_t row = b * m; row < (b + 1) * m; ++row) {
         double sum = 0;
-        for (int64_t i = 0; i < k; ++i) sum += x[row * k + i] * column[i];
+        const int* own = &x[(p.shares_x ? row % m : row) * k];
+        for (int64_t i = 0; i < k; ++i) sum += own[i] * column[i];
         float found;
         std::memcpy(&found, &out[row * n + col], 4);
         // The longest integer sums have more bits than a float, and are rounded once.

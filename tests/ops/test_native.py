@@ -244,9 +244,40 @@ def test_a_result_large_enough_for_huge_pages_is_whole(kernel):
 @pytest.mark.parametrize("dtype", ["int8", "float32", "bfloat16"])
 @pytest.mark.parametrize(("batch", "rows"), [(2, 90_001), (5, 15_001)])
 def test_more_rows_than_one_workspace_holds(kernel, dtype, batch, rows):
-    x, w, expected = operands((batch, rows, 7, 3), "int8", False)
+    x, w, _ = operands((batch, rows, 7, 3), "int8", False)
     layout = portable.Layout(FORMATS["int8"], False)
-    np.testing.assert_array_equal(code_dot(x.astype(dtype), w, layout=layout), expected)
+    for own in (x, x[:1]):
+        sums = code_dot(own.astype(dtype), w, layout=layout)
+        np.testing.assert_array_equal(sums, own.astype(np.int32) @ w)
+
+
+@pytest.mark.parametrize("recipe", ["w8", "w8a8", "w4a8"])
+def test_an_input_is_not_copied_for_each_head(kernel, recipe):
+    layer = lambda w, x: jax.numpy.einsum("td,hdk->htk", x, w)
+    x = uneven(100, 256)
+    q = jq.quantize_params(layer, uneven(8 * 256, 8).reshape(8, 256, 8), x, recipe=recipe)
+    rounded = decoded(x if recipe == "w8" else jq.quantize(x, PER_ROW))
+    assert_close(jq.lift(layer)(q, x), rounded @ decoded(q))
+    assert_close(
+        jax.grad(lambda x: jq.lift(layer)(q, x).sum())(x),
+        np.ones((100, 1)) * decoded(q).sum((0, 2)),
+    )
+    if kernel in NATIVE:
+        assert largest_temporary(jq.lift(layer), q, x) < 2 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("recipe", "head"), [("w4", 40), ("w4a8", 32), ("w4a8", 80), ("nf4", 64), ("nf4", 96)]
+)
+def test_groups_that_end_with_each_head_run_natively(kernel, recipe, head):
+    layer = lambda w, x: jax.numpy.einsum("thk,hkd->td", x, w)
+    x = uneven(3, 5 * head).reshape(3, 5, head)
+    q = jq.quantize_params(layer, uneven(5 * head, 70).reshape(5, head, 70), x, recipe=recipe)
+    fn = jax.jit(jq.lift(layer))
+    assert ("@jaxquant_dot" in fn.lower(q, x).as_text()) == (kernel in NATIVE)
+    rows = x.reshape(3, -1)
+    rounded = decoded(jq.quantize(rows, PER_ROW) if recipe == "w4a8" else rows)
+    assert_close(fn(q, x), rounded @ decoded(q).reshape(-1, 70))
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", "w4a8"])

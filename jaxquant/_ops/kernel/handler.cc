@@ -40,7 +40,7 @@ ffi::Error Refusal(const char* why) {
   return ffi::Error::InvalidArgument(std::string("jaxquant: ") + why);
 }
 
-// x is (batch, m, k). `weight` is the codes, and then any scales and zero points; each holds
+// x is (batch or 1, m, k). `weight` is the codes, and then any scales and zero points; each holds
 // (layers, batch, rows, columns) elements, and `layer` picks one without a copy. `levels` is empty
 // for 8-bit codes.
 ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> layer,
@@ -51,8 +51,8 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   if (!kernels) return Refusal("this CPU cannot run the kernel");
   const auto xs = x.dimensions(), os = out->dimensions();
   const bool nibbles = levels.size() == 16;
-  if (xs.size() != 3 || os.size() != 3 || os[0] != xs[0] || os[1] != xs[1] || !x.element_count() ||
-      !out->element_count() || weight.size() < 1 || weight.size() > 3 ||
+  if (xs.size() != 3 || os.size() != 3 || (xs[0] != 1 && os[0] != xs[0]) || os[1] != xs[1] ||
+      !x.element_count() || !out->element_count() || weight.size() < 1 || weight.size() > 3 ||
       (!nibbles && levels.size()) || group_shift < 3 || group_shift > 30) {
     return Refusal("the kernel's operands do not fit each other");
   }
@@ -60,6 +60,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   Problem p{};
   p.m = xs[1], p.k = xs[2], p.n = os[2];
   p.x = x.untyped_data(), p.x_type = TypeOf(x), p.out = out->untyped_data();
+  p.shares_x = xs[0] == 1;
   p.integer = quantize || p.x_type == Type::kInt8;
   p.transposed = transposed, p.is_unsigned = is_unsigned;
   static const Fetching fetching = BestFetching();
@@ -81,7 +82,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     const auto buffer = weight.get<ffi::AnyBuffer>(i);
     if (!buffer.has_value()) return buffer.error();
     const Type type = TypeOf(*buffer);
-    const int64_t size = xs[0] * p.n * (i ? p.groups : bytes), count = buffer->element_count();
+    const int64_t size = os[0] * p.n * (i ? p.groups : bytes), count = buffer->element_count();
     if (count == 0 || count % size ||
         (i == 1 ? type == Type::kNone || type == Type::kInt8 : !HoldsBytes(*buffer))) {
       return Refusal("the kernel's weight does not fit its input");
@@ -102,7 +103,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     return Refusal("grouped uint8 codes need zero points");
   }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
-  MultiplyAll(ForProblem(*kernels, p), p, xs[0], PoolOf(pool));
+  MultiplyAll(ForProblem(*kernels, p), p, os[0], PoolOf(pool));
   return ffi::Error::Success();
 }
 

@@ -24,6 +24,7 @@ struct Problem {
   int64_t m, k, n;
   const void* x;
   Type x_type;
+  bool shares_x;  // Whether one x serves every product of a batch
   // Whether x is multiplied as int8. If it is a float, the kernel quantizes each row.
   bool integer;
   const uint8_t* w;

@@ -45,13 +45,14 @@ Problem RowsOf(Problem p, int64_t first, int64_t end) {
 
 Problem Nth(Problem p, int64_t index) {
   const int64_t stored_rows = p.transposed ? p.n : p.levels ? CeilDiv(p.k, 2) : p.k;
-  p.x = static_cast<const char*>(p.x) + index * p.m * p.k * SizeOf(p.x_type);
+  const int64_t row = p.shares_x ? 0 : index * p.m;
+  p.x = static_cast<const char*>(p.x) + row * p.k * SizeOf(p.x_type);
+  if (p.rows) p.rows += row * p.row_words;
+  if (p.row_scales) p.row_scales += row;
   p.w += index * stored_rows * p.w_stride;
   p.out = static_cast<char*>(p.out) + index * p.m * p.n * 4;
-  if (p.rows) p.rows += index * p.m * p.row_words;
   const int64_t parameters = index * p.groups * p.n;
   if (p.scales) p.scales = static_cast<const char*>(p.scales) + parameters * SizeOf(p.scale_type);
-  if (p.row_scales) p.row_scales += index * p.m;
   if (p.column_scales) p.column_scales += index * p.n;
   if (p.zeros) p.zeros += parameters;
   return p;
@@ -138,13 +139,14 @@ bool IsReadInPlace(const Problem& p) {
 // Prepares all the rows that it is given, and multiplies them.
 void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
-  const int64_t prepared = IsReadInPlace(p) ? 0 : batch, words = prepared * p.m * p.row_words;
+  const int64_t prepared = IsReadInPlace(p) ? 0 : p.shares_x ? 1 : batch;
+  const int64_t words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
   p.rows = static_cast<uint32_t*>(workspace.get());
   const Parts parts(p, t.parts, t.col_blocks, p.rows + words);
   if (!prepared) p.rows = static_cast<uint32_t*>(const_cast<void*>(p.x)), p.row_words = p.k;
   const bool quantizes = p.integer && p.x_type != Type::kInt8;
-  const std::unique_ptr<float[]> row_scales(quantizes ? new float[batch * p.m] : nullptr);
+  const std::unique_ptr<float[]> row_scales(quantizes ? new float[prepared * p.m] : nullptr);
   p.row_scales = row_scales.get();
   const auto finish = HasWholeSums(p) ? &Parts::Finish<int32_t> : &Parts::Finish<float>;
 
@@ -179,7 +181,7 @@ void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& p
   const std::array stages{each_tile, each_tile, Stage{t.tasks, t.pieces}};
   const int64_t threads = std::max(t.threads, RowThreads(prepared * tiles, tile_values, pool));
   std::atomic<int64_t> rests{0};
-  const auto crowded = [&] { return rests > batch * p.m * p.k / 32; };
+  const auto crowded = [&] { return rests > prepared * p.m * p.k / 32; };
   // With more rows, the operations between two products may need the pool themselves.
   const Pool helpers = Standby<>::Before(pool, p.m == 1);
   Share(helpers, threads, stages, [&](size_t stage, int64_t task, int64_t count) {
@@ -204,7 +206,8 @@ void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, cons
   // Rows go in rounds that fit the workspace that is kept, unless threads would then lack blocks.
   const int64_t blocks = CeilDiv(pool.threads, CeilDiv(p.n, kMaxPanelCols));
   const int64_t most = std::max(Workspace::kMostKept / (4 * p.row_words), blocks * kMaxRows);
-  const int64_t products = std::max<int64_t>(most / p.m, 1), rounds = CeilDiv(p.m, most);
+  const int64_t rounds = CeilDiv(p.m, most);
+  const int64_t products = rounds > 1 ? 1 : p.shares_x ? batch : most / p.m;
   for (int64_t index = 0; index < batch; index += products) {
     for (int64_t round = 0; round < rounds; ++round) {
       const int64_t row = round * p.m / rounds, end = (round + 1) * p.m / rounds;
