@@ -18,14 +18,17 @@ from jaxquant._array.qarray import (
     split_channel,
     steps_of,
 )
+from jaxquant._ops import layout
 from jaxquant._ops.bilinear import as_input, bilinear, conv_places, split_adapter, times_channel
+from jaxquant._ops.dot import dot_general
 
 
 def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) -> jax.Array:
     """As the `lax` primitive, with a QArray on either side or both, giving `dtype`.
 
-    The codes are convolved as floats, because XLA's integer convolutions are slow on a CPU and
-    incomplete on a GPU. Scales per example and per output feature are applied to the result.
+    A pointwise one is a dot. Otherwise the codes are convolved as floats, because XLA's integer
+    convolutions are slow on a CPU and incomplete on a GPU. Scales per example and per output
+    feature are then applied to the result.
     """
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     working = codes.working_dtype(dtype)
@@ -65,5 +68,27 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
     def on_adapter(x: jax.Array, adapter: Any) -> jax.Array:
         return convolve(x, jnp.broadcast_to(adapter_delta(**adapter), rhs.shape)).astype(dtype)
 
-    out = bilinear(on_codes, lambda a, b: convolve(a, b).astype(dtype), lhs, rhs)
+    if (out := _as_dot(lhs, rhs, dtype, params)) is None:
+        out = bilinear(on_codes, lambda a, b: convolve(a, b).astype(dtype), lhs, rhs)
     return out + on_adapter(dequantize(inputs), adapter) if adapter else out
+
+
+def _as_dot(x: Operand, w: Operand, dtype: Any, params: Any) -> jax.Array | None:
+    """The convolution, if it has a quantized filter that sees one position at a time."""
+    x_spec, w_spec, out_spec = params["dimension_numbers"]
+    counts = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
+    pointwise = all(size == 1 for size in (*counts, *(w.shape[axis] for axis in w_spec[2:])))
+    if not (isinstance(w, QArray) and pointwise and all(p == (0, 0) for p in params["padding"])):
+        return None
+    steps = dict(zip(x_spec[2:], params["window_strides"], strict=True))
+    if any(step != 1 for step in steps.values()):
+        pick: Any = layout.static_slice if isinstance(x, QArray) else lax.slice
+        x = pick(x, (0,) * x.ndim, x.shape, tuple(steps.get(axis, 1) for axis in range(x.ndim)))
+        if x is NotImplemented:
+            return None
+    out = dot_general(x, w, ((x_spec[1:2], w_spec[1:2]), ((), ())), params["precision"], dtype)
+    kept = [axis for axis in range(x.ndim) if axis != x_spec[1]]
+    out = out.reshape(*(x.shape[axis] for axis in kept), w.shape[w_spec[0]])
+    # The features now come last.
+    source = dict(zip(out_spec, x_spec, strict=True))
+    return out.transpose([[*kept, x_spec[1]].index(source[axis]) for axis in range(x.ndim)])

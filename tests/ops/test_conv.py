@@ -23,6 +23,16 @@ CONVS = {
     "channels first": (functools.partial(conv, dimension_numbers=None), (5, 7, 3, 3), 0),
     "transposed": (transposed, (3, 3, 4, 6), 3),
     "flipped": (functools.partial(transposed, transpose_kernel=True), (3, 3, 6, 4), 2),
+    "pointwise": (conv, (1, 1, 4, 6), 3),
+    "pointwise strided": (functools.partial(conv, window_strides=(2, 3)), (1, 1, 4, 6), 3),
+    "pointwise padded": (functools.partial(conv, padding=[(1, 0), (0, -1)]), (1, 1, 4, 6), 3),
+    "pointwise transposed": (transposed, (1, 1, 4, 6), 3),
+    "pointwise grouped": (functools.partial(conv, feature_group_count=2), (1, 1, 2, 6), 3),
+    "pointwise reordered": (
+        functools.partial(conv, window_strides=(1, 2), dimension_numbers=("NCWH", "WOHI", "HCNW")),
+        (1, 5, 1, 7),
+        1,
+    ),
 }
 X = uneven(2, 7, 8, 4)
 
@@ -45,10 +55,21 @@ def test_values_and_gradients_equal_those_of_fake_quantize(name, recipe):
 
 
 @pytest.mark.parametrize("options", [{}, {"reduce_axis": 3}, {"reduce_axis": 2, "group_size": 3}])
-def test_affine_operands_pad_with_true_zeros(options):
-    scheme = jq.Scheme("uint8", symmetric=False, **options)
-    x, w = jq.quantize(X, scheme), jq.quantize(uneven(3, 3, 4, 6), scheme)
-    assert_close(jq.lift(conv, strict=True)(x, w), conv(x.dequantize(), w.dequantize()))
+@pytest.mark.parametrize("name", ["plain", "pointwise", "pointwise strided"])
+def test_affine_operands_pad_with_true_zeros(options, name):
+    (op, shape, _), scheme = CONVS[name], jq.Scheme("uint8", symmetric=False, **options)
+    x, w = jq.quantize(X, scheme), jq.quantize(uneven(*shape), scheme)
+    assert_close(jq.lift(op, strict=True)(x, w), op(x.dequantize(), w.dequantize()))
+
+
+@pytest.mark.parametrize("name", ["pointwise", "pointwise strided", "pointwise reordered"])
+@pytest.mark.parametrize("recipe", ["w8a8", "w4"])
+def test_a_pointwise_convolution_is_a_dot(name, recipe):
+    op, shape, _ = CONVS[name]
+    layer = lambda w, x: op(x, w)
+    q = jq.quantize_params(layer, uneven(*shape), X, recipe=recipe)
+    assert "stablehlo.convolution" not in jax.jit(jq.lift(layer)).lower(q, X).as_text()
+    assert jq.lift(layer)(q, X[:0]).shape == layer(q.dequantize(), X[:0]).shape
 
 
 def test_float16_does_not_overflow_on_codes():
