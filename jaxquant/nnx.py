@@ -1,7 +1,6 @@
 """Quantizing and training Flax NNX modules."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -12,12 +11,13 @@ from flax import nnx
 from jaxquant._array.qarray import is_qarray
 from jaxquant._lift import compat
 from jaxquant._model import weights
+from jaxquant._model.caller import warn
 from jaxquant._model.plan import plan
 from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
 from jaxquant._model.reporting import listed
-from jaxquant._model.tracing import Trace
+from jaxquant._model.tracing import Trace, refusal
 from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._nnx import graph, modules
 from jaxquant._nnx.modules import Companion, QuantizationStat, QuantizedWeight
@@ -125,10 +125,7 @@ def _as_function(
 
     named = {"rest": rest, "kwargs": dict(kwargs or {})}
     if assigned := _assigned(fn, params, args, named):
-        warnings.warn(
-            f"The model assigns to these parameters, so they stay float: {listed(assigned)}.",
-            stacklevel=3,
-        )
+        warn(f"The model assigns to these parameters, so they stay float: {listed(assigned)}.")
         rest.update({name: params.pop(name) for name in assigned})
     return fn, params, named
 
@@ -147,4 +144,14 @@ def _assigned(fn: Any, params: dict[str, Any], args: Any, named: Any) -> list[st
 
 
 def _call_method(name: str, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(module, name)(*args, **kwargs)
+    method = getattr(module, name)
+    try:
+        return method(*args, **kwargs)
+    except TypeError as error:
+        if refusal(method, args, kwargs, follow_wrapped=True):
+            error.add_note(
+                f"{name} was given the {len(args)} example arguments that follow the module. Pass "
+                "one for each of its inputs, its keywords in kwargs=, and jaxquant's options by "
+                "name, as in recipe='w4'."
+            )
+        raise

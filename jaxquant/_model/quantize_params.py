@@ -2,13 +2,13 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
 from jaxquant._array import taps
+from jaxquant._model.caller import warn
 from jaxquant._model.plan import plan, tied_names
 from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
 from jaxquant._model.reporting import listed
@@ -87,10 +87,9 @@ def quantize_params(
             "checkpoint's template, pass parameters made of jax.ShapeDtypeStruct."
         )
     elif data is not None and not (static or tuned):
-        warnings.warn(
+        warn(
             "data is unused: no weight has a static range or a method, or the parameters are "
-            "traced. Use a preset or give the rules method='auto', outside jit; or leave data out.",
-            stacklevel=2,
+            "traced. Use a preset or give the rules method='auto', outside jit; or leave data out."
         )
     weights = convert(trace.params, choices, state or {})
     if data is None or abstract:

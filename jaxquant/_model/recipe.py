@@ -3,11 +3,11 @@
 import dataclasses
 import difflib
 import fnmatch
-import warnings
 from collections.abc import Sequence
 
 from jaxquant._array.scheme import CONTRACTING, Scheme
 from jaxquant._model import recipe_json
+from jaxquant._model.caller import warn
 
 _PER_CHANNEL = Scheme("int8", reduce_axis=CONTRACTING)
 _INT4 = Scheme(
@@ -146,15 +146,14 @@ def given_recipe(
         isinstance(recipe, str)
         and recipe == default
         and any(
-            isinstance(x, Recipe | Rule) or (isinstance(x, str) and x.lower() in others)
+            isinstance(x, Recipe | Rule | Scheme) or (isinstance(x, str) and x.lower() in others)
             for x in example_args
         )
     ):
-        warnings.warn(
+        warn(
             "An example argument looks like a recipe, but it goes to the model's function, and "
-            f"the recipe is {default!r}. Pass it as recipe=, or, if it is the function's, in "
-            "kwargs=.",
-            stacklevel=3,
+            f"the recipe is {default!r}. Pass it as recipe=, a Scheme as recipe=jq.Rule('*', "
+            "weight=scheme), or, if it is the function's, in kwargs=."
         )
     return as_recipe(recipe)
 

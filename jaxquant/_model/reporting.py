@@ -1,7 +1,6 @@
 """Reports the weights that do not get what the recipe asks for."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxquant._array.checks import is_float
 from jaxquant._array.qarray import is_qarray
+from jaxquant._model.caller import warn
 from jaxquant._model.recipe import Recipe, Rule, first_match, matches
 from jaxquant._model.usage import Survey
 
@@ -70,7 +70,7 @@ def report_float_weights(
     }
     notes += [sentence.format(listed(items)) for sentence, items in findings.items() if items]
     if notes:
-        warnings.warn(" ".join(notes), stacklevel=4)
+        warn(" ".join(notes))
 
 
 def check_all_ran(ran: Mapping[str, Any], when: str) -> None:

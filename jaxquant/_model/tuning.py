@@ -1,7 +1,6 @@
 """Lowers the error of a model's weights with calibration data."""
 
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxquant._array.qarray import QArray, assemble, rebuild
 from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import Scheme, format_of
 from jaxquant._model import channel_scales, gptq
+from jaxquant._model.caller import warn
 from jaxquant._model.input_statistics import Part, Statistics, gather, into_passes
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.output_error import Judge
@@ -74,10 +74,9 @@ def tune(
                 weights |= dict.fromkeys(part.names, placed_like(q, params[name]))
         del tallies, work, tally, statistics  # Before the next pass allocates its own.
     if unseen:
-        warnings.warn(
+        warn(
             f"These weights are only rounded, because data gave them no input: {listed(unseen)}. "
-            "Add data that reaches them, outside shard_map, or give their rule method='rtn'.",
-            stacklevel=3,
+            "Add data that reaches them, outside shard_map, or give their rule method='rtn'."
         )
     optional = [part.names for part in parts if choices[part.names[0]].method == "auto"]
     return _judged(model, choices, rounded, weights, optional, batches) if optional else weights
@@ -95,7 +94,7 @@ def _part(names: tuple[str, ...], x: Any, choice: Choice, budget: int) -> Part:
     lesser = part._replace(with_gram=False)
     if choice.method != "auto" or lesser.layer_bytes > budget:
         raise ValueError(f"{problem} Raise it, or give that weight's rule method='rtn'.")
-    warnings.warn(f"{problem} It goes without GPTQ unless you raise that.", stacklevel=5)
+    warn(f"{problem} It goes without GPTQ unless you raise that.")
     return lesser
 
 

@@ -353,6 +353,21 @@ def test_a_recipe_among_the_example_arguments_is_pointed_out(wrap, default):
         wrap(model, X, "W4")
     with pytest.warns(UserWarning, match="as recipe="), pytest.raises(TypeError):
         wrap(model, "w4", X, X)
+    with pytest.warns(UserWarning, match="a Scheme as recipe=jq.Rule"):
+        wrap(model, X, jq.Scheme("int4"))
+
+
+@pytest.mark.parametrize("wrap", [jq.nnx.quantize, jq.nnx.qat])
+def test_a_missing_example_input_is_explained(wrap):
+    with pytest.raises(TypeError, match="given the 0 example arguments"):
+        wrap(linear(nnx.Rngs(0)))
+
+
+@pytest.mark.parametrize("wrap", [jq.nnx.quantize, jq.nnx.qat])
+def test_a_warning_points_at_the_callers_line(wrap):
+    with pytest.warns(UserWarning, match="Nothing was quantized") as caught:
+        wrap(Parts(lambda m, x: x), X)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("wrap", [jq.nnx.quantize, jq.nnx.qat])
