@@ -63,7 +63,10 @@ class Rule:
         for name in ("weight", "activation"):
             scheme = getattr(self, name)
             if scheme is not None and not isinstance(scheme, Scheme):
-                raise TypeError(f"{name} must be a Scheme or None, not {scheme!r}.")
+                raise TypeError(
+                    f"{name} must be a Scheme or None, not {scheme!r}. Give one such as "
+                    "jq.Scheme('int8', reduce_axis='contracting')."
+                )
             if scheme is not None and self.preset is not None:
                 raise ValueError(
                     f"Rule {self.pattern!r} has both the preset {self.preset!r} and {name}=. "

@@ -18,6 +18,7 @@ from jaxquant._array.qarray import (
     split_channel,
     steps_of,
 )
+from jaxquant._array.scheme import CONTRACTING
 from jaxquant._ops import layout
 from jaxquant._ops.bilinear import as_input, bilinear, conv_places, split_adapter, times_channel
 from jaxquant._ops.dot import dot_general
@@ -40,7 +41,8 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
             dequantize(lhs), channel, conv_places(params["dimension_numbers"], 1)
         )
         lhs, rhs = (lhs, rhs.dequantize()) if scaled is None else (scaled, base)
-    lhs, rhs = as_input(lhs, rhs, lhs_spec[1:]), as_input(rhs, lhs, rhs_spec[1:])
+    rounded = _as_input(lhs, rhs, lhs_spec, params["feature_group_count"])
+    lhs, rhs = rounded, as_input(rhs, lhs, rhs_spec[1:])
 
     def convolve(a: jax.Array, b: jax.Array) -> jax.Array:
         options = {**params, "preferred_element_type": None}
@@ -73,6 +75,22 @@ def conv_general_dilated(lhs: Operand, rhs: Operand, dtype: Any, **params: Any) 
     return out + on_adapter(dequantize(inputs), adapter) if adapter else out
 
 
+def _as_input(x: Operand, w: Operand, spec: Any, groups: int) -> Operand:
+    """`as_input`, with each group of features rounded by itself.
+
+    `vmap` turns separate convolutions into such groups, and one must not affect another.
+    """
+    scheme = w._meta.activation if isinstance(w, QArray) else None
+    by_group = scheme and scheme.reduce_axis in (CONTRACTING, None) and not scheme.group_size
+    if groups == 1 or not by_group or isinstance(x, QArray):
+        return as_input(x, w, spec[1:])
+    at = spec[1]
+    split = x.reshape(*x.shape[:at], groups, x.shape[at] // groups, *x.shape[at + 1 :])
+    summed = [axis + (axis >= at) for axis in spec[1:]]
+    rounded = as_input(split.astype(codes.working_dtype(x.dtype)), w, summed)
+    return dequantize(rounded).reshape(x.shape)
+
+
 def _as_dot(x: Operand, w: Operand, dtype: Any, params: Any) -> jax.Array | None:
     """The convolution, if it has a quantized filter that sees one position at a time."""
     x_spec, w_spec, out_spec = params["dimension_numbers"]
@@ -82,6 +100,8 @@ def _as_dot(x: Operand, w: Operand, dtype: Any, params: Any) -> jax.Array | None
         return None
     steps = dict(zip(x_spec[2:], params["window_strides"], strict=True))
     if any(step != 1 for step in steps.values()):
+        if not all(isinstance(size, int) for size in x.shape):  # Scales could not follow them.
+            return None
         pick: Any = layout.static_slice if isinstance(x, QArray) else lax.slice
         x = pick(x, (0,) * x.ndim, x.shape, tuple(steps.get(axis, 1) for axis in range(x.ndim)))
         if x is NotImplemented:

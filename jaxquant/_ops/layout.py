@@ -147,7 +147,8 @@ def _same_lines(a: QArray, b: QArray) -> bool:
 
 
 def _noting_layer(result: QArray, q: QArray, starts: Sequence[Any]) -> QArray:
-    is_layer = q.ndim > 2 and q.shape[0] > 1 and result.shape == (1, *q.shape[1:])
+    count = q.shape[0] if q.ndim > 2 else 0
+    is_layer = isinstance(count, int) and count > 1 and result.shape == (1, *q.shape[1:])
     return as_layer(result, q, starts[0]) if is_layer else result
 
 

@@ -44,8 +44,14 @@ def test_values_and_gradients_equal_those_of_fake_quantize(name, recipe):
     layer, w = lambda w, x: op(x, w), uneven(*shape)
     q = jq.quantize_params(layer, w, X, recipe=recipe)
     assert q.scale.shape == tuple(n if a == features else 1 for a, n in enumerate(shape))
-    per_example = jq.Scheme(reduce_axis=(1, 2, 3))
-    fake = lambda w, x: op(jq.fake_quantize(x, per_example) if recipe == "w8a8" else x, w)
+    per_example, groups = (
+        jq.Scheme(reduce_axis=(1, 2, 3)),
+        op.keywords.get("feature_group_count", 1),
+    )
+    rounded = lambda x: jnp.concat(
+        [jq.fake_quantize(p, per_example) for p in jnp.split(x, groups, 3)], axis=3
+    )
+    fake = lambda w, x: op(rounded(x) if recipe == "w8a8" else x, w)
     lifted = jq.lift(layer, strict=True)
     assert_close(lifted(q, X), fake(q.dequantize(), X))
     grads = lambda fn, w: jax.jit(jq.grad(lambda w, x: (fn(w, x) ** 2).sum(), (0, 1)))(w, X)
@@ -70,6 +76,33 @@ def test_a_pointwise_convolution_is_a_dot(name, recipe):
     q = jq.quantize_params(layer, uneven(*shape), X, recipe=recipe)
     assert "stablehlo.convolution" not in jax.jit(jq.lift(layer)).lower(q, X).as_text()
     assert jq.lift(layer)(q, X[:0]).shape == layer(q.dequantize(), X[:0]).shape
+
+
+@pytest.mark.parametrize("name", ["plain", "pointwise", "grouped"])
+@pytest.mark.parametrize("recipe", ["w8a8", "w4a8", "w8a8-static"])
+def test_mapped_convolutions_do_not_affect_each_other(name, recipe):
+    op, shape, _ = CONVS[name]
+    mapped, w = jax.vmap(lambda w, x: op(x, w)), jnp.stack([uneven(*shape)] * 2)
+    x, static = jnp.stack([X, X]), recipe == "w8a8-static"
+    rule = jq.Rule("*", recipe, method="rtn")
+    q = jq.quantize_params(mapped, w, x, recipe=rule, data=[x] if static else None)
+    usual = jq.lift(mapped)(q, x)[1]
+    for other in (1e4, jnp.nan):
+        assert_close(jq.lift(mapped)(q, x.at[0].multiply(other))[1], usual)
+    assert_close(usual, op(X, q.dequantize()[1]), 0.05)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "pointwise strided", "grouped"])
+@pytest.mark.parametrize("shape", ["b, 7, 8, 4", "b, 2 * h + 1, 3 * w + 2, 4"])
+def test_an_export_takes_any_batch_and_size(name, shape):
+    op, filters, _ = CONVS[name]
+    layer = lambda w, x: op(x, w)
+    q = jq.quantize_params(layer, uneven(*filters), X, recipe="w8a8")
+    fn = jax.jit(lambda x: jq.lift(layer)(q, x))
+    exported = jax.export.export(fn)(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
+    )
+    assert_close(exported.call(X), fn(X))
 
 
 def test_float16_does_not_overflow_on_codes():
