@@ -166,7 +166,9 @@ def test_grouped_and_four_bit_weights_run_natively(kernel, name, transposed):
     )
     q = jq.quantize_params(layer, w, xs[0], recipe=rule)
     fn = jax.jit(jq.lift(lambda w, xs: [layer(w, x) for x in xs]))
-    assert fn.lower(q, xs).as_text().count("@jaxquant_dot") == 2 * (kernel in NATIVE)
+    # A zero point per channel needs the sums of the input's rows, which are a product too.
+    products = 4 if name.startswith("affine") else 2
+    assert fn.lower(q, xs).as_text().count("@jaxquant_dot") == products * (kernel in NATIVE)
     inputs = [decoded(jq.quantize(x, PER_ROW) if int8_inputs else x) for x in xs]
     assert_close(fn(q, xs), [layer(decoded(q), x) for x in inputs])
 
