@@ -19,6 +19,7 @@ extern const Kernel kChecked;
 using namespace jaxquant;
 
 static std::mt19937 chance;
+constexpr Fetching kPlain{}, kIntel{true, false}, kZen5{false, true};
 
 // Writes `value`, which `type` holds exactly, and is a power of two if that is float16.
 static void Put(std::vector<char>& to, Type type, float value) {
@@ -39,7 +40,7 @@ static void Multiply(const Problem& p, int64_t batch, int most_threads) {
 }
 
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
-                      std::optional<bool> by_pages, int threads) {
+                      std::optional<Fetching> fetching, int threads) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
@@ -47,7 +48,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.shares_x = chance() % 2;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.fetching = {by_pages.value_or(chance() % 2 == 0), chance() % 2 == 0};
+  p.fetching = fetching.value_or(Fetching{chance() % 2 == 0, chance() % 2 == 0});
   p.x_type = integer && chance() % 2 ? Type::kInt8
              : chance() % 2          ? Type::kFloat32
                                      : Type::kBfloat16;
@@ -131,10 +132,10 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
 }
 
 // Here sums are rounded, so their order shows. Counts the numbers of threads that change a bit.
-static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer) {
+static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer, Fetching fetching = kIntel) {
   Problem p{};
   p.m = m, p.k = k, p.n = p.w_stride = n, p.integer = integer, p.x_type = Type::kFloat32;
-  p.group_shift = nibbles ? 5 : 30, p.groups = nibbles ? (k + 31) / 32 : 1, p.fetching = {true};
+  p.group_shift = nibbles ? 5 : 30, p.groups = nibbles ? (k + 31) / 32 : 1, p.fetching = fetching;
   std::vector<float> x(m * k), scales(p.groups * n), alone(m * n), shared(m * n);
   std::vector<uint8_t> w((nibbles ? (k + 1) / 2 : k) * n);
   const float levels[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
@@ -157,11 +158,11 @@ int main(int, char** arguments) {
 #ifdef JQ_AMX
   if (amx) MayUseAmx();  // The emulation needs no permission.
 #endif
-  const auto check = [&](int64_t m, int64_t k, int64_t n, std::optional<bool> by_pages = {},
+  const auto check = [&](int64_t m, int64_t k, int64_t n, std::optional<Fetching> fetching = {},
                          int threads = 3) {
     if (amx && m <= kStreamRows) return;
     for (int variant = 0; variant < (amx ? 8 : 4); ++variant, ++products) {
-      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, by_pages, threads);
+      wrong += CountWrong(m, k, n, variant & 1, !amx && variant & 2, integer, fetching, threads);
     }
   };
   for (int m : {1, 2, 3, 4, 5, 13}) {
@@ -174,17 +175,20 @@ int main(int, char** arguments) {
       check(7, 130, 3051, {}, 1), check(50, 1031, 67), check(53, 9, 261), check(389, 99, 5),
       check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
   // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
-  for (bool by_pages : {false, true}) {
-    for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, by_pages);
-    check(1, 5, 8192, by_pages), check(1, 11, 8193, by_pages), check(1, 581, 3101, by_pages);
+  for (Fetching how : {kPlain, kIntel}) {
+    for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, how);
+    check(1, 5, 8192, how), check(1, 11, 8193, how), check(1, 581, 3101, how);
   }
   for (int k : {3, 8, 13, 391}) {
-    check(2, k, 3101, true), check(3, k, 767 + k, true), check(4, k, 1541, true);
+    check(2, k, 3101, kIntel), check(3, k, 767 + k, kIntel), check(4, k, 1541, kIntel);
   }
-  check(2, 37, 8191, true), check(49, 261, 131, true), check(96, 131, 3075, true),
-      check(97, 131, 200, true);
+  check(2, 37, 8191, kIntel), check(49, 261, 131, kIntel), check(96, 131, 3075, kIntel),
+      check(97, 131, 200, kIntel);
+  // Zen 5 does both too, and in wider blocks.
+  check(1, 13, 4161, kZen5, 1), check(3, 21, 777, kZen5), check(4, 11, 8192, kZen5, 1);
+  check(2, 9, 8263, kZen5, 1), check(95, 67, 1091, kZen5);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
-  check(5, 1931, 161, true), check(7, 1409, 331, true), check(13, 1699, 97, true);
+  check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
   // Many rows, which may be read in place, meet each width of a last strip, in one panel or more.
   for (int n : {3, 16, 24, 33, 57, 64 + 9, 64 + 32, 128 + 41}) check(101, 8 * (n % 3 ? 3 : 67), n);
@@ -193,6 +197,7 @@ int main(int, char** arguments) {
     wrong +=
         CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
+    wrong += CountChanged(1, 383, 4096, nibbles, integer, kZen5);  // Likewise.
     wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
   }
   if (amx) {

@@ -33,7 +33,7 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa, kInteger>(p, [&](auto a) {
     using A = decltype(a);
     if constexpr (!A::kSplit) {
-      if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m);
+      if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m, p.along);
     }
     Panels<Isa, A>(p, b, scratch).Run(p.few);
   });
@@ -43,7 +43,7 @@ template <class Isa>
 constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
 template <class Isa>
 constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows,
-                              Isa::kSaturates ? 8 : 32};
+                              Isa::kSaturates ? kFewRows : 2 * kFewRows, Isa::kSaturates ? 8 : 32};
 
 }  // namespace
 }  // namespace jaxquant

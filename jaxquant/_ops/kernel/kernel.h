@@ -42,7 +42,9 @@ struct Problem {
   const float* column_scales;  // In place of `scales`; may be null
 
   Fetching fetching;
-  bool few;  // Whether the rows are few enough for strips; the scheduler sets it
+  // The scheduler sets these.
+  bool few;    // Whether the rows are few enough for strips
+  bool along;  // Whether a stream should read eight rows of a (k, n) weight at once, if it can
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;
@@ -67,6 +69,8 @@ constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // wider. Only a (k, n) weight may be cut along k: for up to kStreamRows rows, or as many as its
 // Kernel says, which is at most kFewRows.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
+// How far ahead a row is fetched when it is read `along` with others.
+constexpr int64_t kAlongLead = 768;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 // Rows of x are prepared this many at a time, counting from the first; so are blocks cut.
@@ -80,8 +84,9 @@ struct Kernel {
   // Takes up to kPreparedRows rows from `row` on, and returns their number of rests; see split.h.
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
-  int64_t few_rows_by_pages = kFewRows;  // The most rows that are few, when fetching by pages
-  int64_t cut_rows_by_pages = 0;         // The most rows at which strips gain from a cut along k
+  // The most rows that are few, for each way of fetching.
+  int64_t few_rows_by_pages = kFewRows, few_rows_into_first = kFewRows;
+  int64_t cut_rows_by_pages = 0;  // The most rows at which strips gain from a cut along k
 };
 // For a float x, where only the vectors matter.
 extern const Kernel kAvx2Floats, kAvx512Floats, kNeonFloats;

@@ -28,8 +28,9 @@ struct Panels : Unpacker<Isa, A> {
   // Two passes over a panel each fetch half of a later one, or a lone pass all of it.
   static constexpr int kPace = kTurnBytes / 2;
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
-  // Bytes are multiplied so fast that two passes outrun an Intel core's memory, so there up to this
-  // many share the fetching. Other arithmetics, and deep panels of a (k, n) weight, gain nothing.
+  // Bytes are multiplied so fast that two passes outrun memory on Intel and Zen 5, so there up to
+  // this many share the fetching. Other arithmetics, and deep panels of a (k, n) weight, gain
+  // nothing.
   static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
   // In which of its turns a pass fetches.
   enum Turns { kNone, kAll, kSome, kAllTwice };
@@ -65,14 +66,16 @@ struct Panels : Unpacker<Isa, A> {
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
-    const bool shared = fetching_.by_pages && (few || transposed_);
+    const bool outruns = fetching_.by_pages || (fetching_.into_first && !A::kSplit);
+    const bool shared = outruns && (few || transposed_);
     const int64_t fetchers = !few && cols_ < kBytes ? 0
                              : shared               ? Max(2, Min(passes, kMostFetchers))
                                                     : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
+    const Fetching how{fetching_.by_pages, fetching_.into_first && few};  // A panel would not fit.
     Ahead next(w_ + 4 * first_ * w_stride_, (transposed_ ? width : 4 * quads) * w_stride_,
-               transposed_ ? bytes_ : cols_, w_stride_, fetching_, pace);
+               transposed_ ? bytes_ : cols_, w_stride_, how, pace);
     const Rest* rests[A::kSplit ? kMaxRows / kTileRows : 1];
     for (int64_t unit = 0; unit < across * down; ++unit) {
       panel.first = first_ + (transposed_ ? unit % down : unit / across) * quads;
@@ -80,8 +83,7 @@ struct Panels : Unpacker<Isa, A> {
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
       if (transposed_ && !few)
-        next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_,
-                     {false, fetching_.into_first}, pace);
+        next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, Fetching{}, pace);
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.

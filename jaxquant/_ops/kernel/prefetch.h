@@ -78,8 +78,6 @@ class Prefetcher {
   bool into_first_, by_pages_;
 };
 
-constexpr int64_t kAlongLead = 768;
-
 // For kRows rows that are read side by side, at `col`: fetches kAlongLead bytes further along each
 // of them, or from the start of the next kRows. That is by pages too, but crowds no cache.
 template <int kRows>

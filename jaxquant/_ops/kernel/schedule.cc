@@ -70,6 +70,23 @@ int64_t StripCols(const Kernel& kernel, const Problem& p) {
   return kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
 }
 
+// The widest block of a (k, n) weight that is streamed.
+int64_t StreamCols(const Problem& p) {
+  if (p.fetching.by_pages && p.m <= 1 + p.integer) return kMaxStreamCols;
+  if (p.fetching.into_first && !p.levels && (p.integer || p.m <= 2)) return kMaxStreamCols;
+  // Elsewhere a stream of bytes does so little else that its sums must fit the first cache.
+  return kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
+}
+
+// Eight rows of about a page, or shorter ones that lie apart, are fetched best as they are read.
+// They also halve the loads and stores of sums, which with more arithmetic pays at less width.
+bool IsReadAlong(const Problem& p, int64_t cols) {
+  const bool apart = cols < p.n;
+  if (cols < (p.m > 1 + p.integer ? kAlongLead : apart ? 1024 : 3072)) return false;
+  // Zen 5 fetches the shorter whole rows faster in the order of memory.
+  return p.fetching.by_pages || (p.fetching.into_first && (apart || p.m > 2 || p.n > kStreamCols));
+}
+
 // A (k, n) weight is read fastest in whole rows, so for a few rows of x it is cut along k.
 int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t threads) {
   if (p.m <= kStreamRows) {
@@ -111,12 +128,7 @@ struct Tiling {
 
     const bool by_rows = p.m <= kStreamRows && !p.transposed;
     const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
-    // A stream of bytes does so little else that its sums must fit the first cache.
-    // Fetched by pages, one row, or two of integers, measured faster at twice the usual width.
-    const bool wide = p.fetching.by_pages && p.m <= 1 + p.integer;
-    const int64_t stream =
-        wide ? kMaxStreamCols : kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
-    const int64_t widest = by_rows ? stream : p.few ? StripCols(kernel, p) : panel;
+    const int64_t widest = by_rows ? StreamCols(p) : p.few ? StripCols(kernel, p) : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);
@@ -139,6 +151,7 @@ bool IsReadInPlace(const Problem& p) {
 // Prepares all the rows that it is given, and multiplies them.
 void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
+  p.along = IsReadAlong(p, std::min(t.cols, p.n));
   const int64_t prepared = IsReadInPlace(p) ? 0 : p.shares_x ? 1 : batch;
   const int64_t words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
@@ -195,7 +208,9 @@ void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& p
 
 void MultiplyAll(const Kernel& kernel, const Problem& first, int64_t batch, const Pool& pool) {
   Problem p = first;
-  p.few = p.m <= (p.fetching.by_pages ? kernel.few_rows_by_pages : kFewRows);
+  p.few = p.m <= (p.fetching.by_pages     ? kernel.few_rows_by_pages
+                  : p.fetching.into_first ? kernel.few_rows_into_first
+                                          : kFewRows);
   AskForHugePages(p.out, batch * p.m * p.n * 4);
   // Eight values take at most 10 words as floats, and 12 as codes that all become rests. A row is
   // an odd number of cache lines, so that rows do not share cache sets.

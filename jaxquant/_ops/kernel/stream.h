@@ -26,23 +26,23 @@ struct Streams : Operands<Isa, A> {
     return IsStreamed<Isa, A>(p) || (kPlanes == 1 && p.transposed && p.m <= Min(kMost, p.k / 64));
   }
 
-  void Run(int64_t m) const {
+  void Run(int64_t m, bool along) const {
     static_assert(kStreamRows == 4);
     if constexpr (kPlanes == 1) {
       if (m > kStreamRows) return StreamDots<4, true>();
     }
-    m == 1 ? Stream<1>() : m == 2 ? Stream<2>() : m == 3 ? Stream<3>() : Stream<4>();
+    m == 1   ? Stream<1>(along)
+    : m == 2 ? Stream<2>(along)
+    : m == 3 ? Stream<3>(along)
+             : Stream<4>(along);
   }
 
   template <int M>
-  void Stream() const {
+  void Stream(bool along) const {
     if (transposed_) return StreamDots<M>();
-    // Eight rows of about a page, or shorter ones that lie apart, are fetched best as they are
-    // read. They also halve the loads and stores of sums, which with more arithmetic pays at less
-    // width. Widening to floats takes too long to gain in narrow vectors.
+    // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
-      const int64_t least = M > 1 + A::kInteger ? kAlongLead : cols_ < n_ ? 1024 : 3072;
-      if (fetching_.by_pages && cols_ >= least) return StreamRows<M, 2>();
+      if (along) return StreamRows<M, 2>();
     }
     StreamRows<M>();
   }
