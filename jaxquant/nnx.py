@@ -17,7 +17,7 @@ from jaxquant._model.qat import initial_state
 from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
 from jaxquant._model.reporting import listed
-from jaxquant._model.tracing import Trace, refusal
+from jaxquant._model.tracing import Trace, call_with_note
 from jaxquant._model.tuning import MEMORY_BUDGET
 from jaxquant._nnx import graph, modules
 from jaxquant._nnx.modules import Companion, QuantizationStat, QuantizedWeight
@@ -144,14 +144,9 @@ def _assigned(fn: Any, params: dict[str, Any], args: Any, named: Any) -> list[st
 
 
 def _call_method(name: str, module: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-    method = getattr(module, name)
-    try:
-        return method(*args, **kwargs)
-    except TypeError as error:
-        if refusal(method, args, kwargs, follow_wrapped=True):
-            error.add_note(
-                f"{name} was given the {len(args)} example arguments that follow the module. Pass "
-                "one for each of its inputs, its keywords in kwargs=, and jaxquant's options by "
-                "name, as in recipe='w4'."
-            )
-        raise
+    note = (
+        f"{name} was given the {len(args)} example arguments that follow the module. Pass one for "
+        "each of its inputs, its keywords in kwargs=, and jaxquant's options by name, as in "
+        "recipe='w4'."
+    )
+    return call_with_note(getattr(module, name), args, kwargs, note)

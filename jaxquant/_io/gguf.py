@@ -2,7 +2,6 @@
 
 import collections
 import os
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jaxquant._array.qarray import QArray
 from jaxquant._array.scheme import Scheme
 from jaxquant._io.container import checked_path
+from jaxquant._model.caller import warn
 
 _BLOCK = 32
 _KEPT = {"Q8_0": "int8", "Q4_0": "int4"}
@@ -66,10 +66,9 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, Any]:
             ) from None
     if converted:
         kinds = ", ".join(f"{kind} ({count})" for kind, count in sorted(converted.items()))
-        warnings.warn(
+        warn(
             f"Tensors of these types were loaded as float32: {kinds}. Only Q8_0 and Q4_0 stay "
-            "quantized; jq.quantize_params can quantize the rest.",
-            stacklevel=2,
+            "quantized; jq.quantize_params can quantize the rest."
         )
     return arrays
 

@@ -68,16 +68,12 @@ class Trace:
 
         def call(*arrays: Any) -> Any:
             params, args, kwargs = substituted(tree, leaves, dict(zip(inputs, arrays, strict=True)))
-            try:
-                return fn(params, *args, **kwargs)
-            except TypeError as error:
-                if refusal(fn, (params, *args), kwargs, follow_wrapped=True):
-                    error.add_note(
-                        f"The model's function was given its parameters and {len(args)} more "
-                        "positional arguments. Pass one for each of its inputs, and jaxquant's "
-                        "options by name, as in recipe='w4'."
-                    )
-                raise
+            note = (
+                f"The model's function was given its parameters and {len(args)} more positional "
+                "arguments. Pass one for each of its inputs, and jaxquant's options by name, as in "
+                "recipe='w4'."
+            )
+            return call_with_note(fn, (params, *args), kwargs, note)
 
         abstract = lambda x: float_type(x) if is_qarray(x) else x
         self.jaxpr, self._rebuild_output = trace(call, list(map(abstract, inputs.values())))
@@ -113,6 +109,16 @@ def refusal(
     except TypeError as error:
         return error
     return None
+
+
+def call_with_note(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], note: str) -> Any:
+    """Calls `fn`, and adds `note` to the error if its signature refuses these arguments."""
+    try:
+        return fn(*args, **kwargs)
+    except TypeError as error:
+        if refusal(fn, args, kwargs, follow_wrapped=True):
+            error.add_note(note)
+        raise
 
 
 def _flops(jaxpr: Any) -> int:
