@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxquant._array.meshes import keeps_sharding
 from jaxquant._array.scheme import Scheme, scale_shape
+from jaxquant._array.symbolic import are_known
 
 Shape = tuple[int, ...]
 
@@ -50,7 +51,8 @@ def expand(param: jax.Array, shape: Shape, group_size: int | None) -> jax.Array:
 def split_groups(x: jax.Array, axis: int, group_size: int) -> jax.Array:
     """Splits `axis` into (groups, group_size), filling the last group with zeros."""
     size = x.shape[axis]
-    group_size = max(min(group_size, size), 1)
+    if are_known(size):
+        group_size = max(min(group_size, size), 1)
     padding = [(0, -size % group_size if a == axis else 0, 0) for a in range(x.ndim)]
     x = lax.pad(x, jnp.zeros((), x.dtype), padding)
     return x.reshape(*x.shape[:axis], -(-size // group_size), group_size, *x.shape[axis + 1 :])

@@ -12,6 +12,7 @@ from jaxquant._array.calibration import Calibrator, Grid, Range
 from jaxquant._array.division import divide
 from jaxquant._array.meshes import keeps_sharding, split_like
 from jaxquant._array.scheme import Scheme, clips, code_range, format_of, reduced_axes, scale_shape
+from jaxquant._array.symbolic import are_known
 
 _LARGEST, _TINY = float(jnp.finfo(jnp.float32).max), float(jnp.finfo(jnp.float32).tiny)
 
@@ -61,7 +62,13 @@ def find_range(x: jax.Array, scheme: Scheme) -> Range:
         return _block_range(x, axes, scheme)
     # A short last group goes by itself, since padding would sway the calibrator.
     (axis,), size = axes, scheme.group_size
-    parts = [p for p in jnp.split(x, [x.shape[axis] // size * size], axis) if p.size]
+    if not are_known(rest := x.shape[axis] % size):
+        raise ValueError(
+            f"Axis {axis} of shape {x.shape} has a symbolic size, so its last group of {size} has "
+            f"no known length. Declare the size as a multiple, as in '{size} * n', or put the "
+            "groups along another axis."
+        )
+    parts = [p for p in jnp.split(x, [x.shape[axis] - rest], axis) if p.size != 0]
     ranges = [_block_range(blocks.split_groups(p, axis, size), (axis + 1,), scheme) for p in parts]
     return jax.tree.map(lambda *ends: jnp.concatenate(ends, axis).reshape(shape), *ranges)
 

@@ -13,6 +13,7 @@ from jaxquant._array.blocks import Shape, replaced, split_groups
 from jaxquant._array.formats import Format
 from jaxquant._array.meshes import keeps_sharding
 from jaxquant._array.scheme import Scheme, format_of
+from jaxquant._array.symbolic import are_known
 
 
 class Packed(NamedTuple):
@@ -66,7 +67,8 @@ def per_byte(format: Format) -> int:
 def choose_axis(shape: Shape, blocks: Shape, format: Format, axes: Sequence[int]) -> int | None:
     """The one of `axes` to pack. One that shares scales is best: it cannot be mapped anyway."""
     size = lambda axis: _byte_count(shape[axis], blocks[axis], format)
-    useful = [axis for axis in reversed(axes) if size(axis) < shape[axis] and 0 not in shape]
+    known = [axis for axis in reversed(axes) if are_known(shape[axis])]
+    useful = [axis for axis in known if size(axis) < shape[axis] and 0 not in shape]
     shared = [axis for axis in useful if blocks[axis] != shape[axis]]
     return min(shared, key=lambda axis: size(axis) / shape[axis], default=next(iter(useful), None))
 

@@ -257,7 +257,7 @@ def check_codes(q: QArray) -> None:
         )
     # shard_map can hand a device part of the codes with all of the scales.
     size, axis = group_size(q) or 1, blocks.grouped_axis(q.scale.shape, q.shape)
-    ungrouped = size > 1 and q.scale.shape == q.shape and min(q.shape, default=0) > 1
+    ungrouped = size > 1 and q.scale.shape == q.shape and q.ndim > 0 and not {0, 1} & {*q.shape}
     if ungrouped or (axis is not None and q.scale.shape[axis] != -(-q.shape[axis] // size)):
         raise blocks.mismatch(q.scale.shape, q.shape)
 

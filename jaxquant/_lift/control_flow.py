@@ -98,8 +98,8 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
         tally, (moving, y) = interpreter.threaded(body)(*state, x)
         return (tally, moving), y
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    scanned = jnp.arange(options["length"], dtype=jnp.int32), carrying_taps(xs)
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    scanned = lax.iota(jnp.int32, eqn.params["length"]), carrying_taps(xs)
     last, ys = lax.scan(step, (interpreter.tally, carry.init), scanned, **options)
     # nnx.scan hands its weights back as outputs. Taking the originals spares their copy.
     outs = zip([*carry.full(interpreter.keep(last)), *ys], compat.passed_through(eqn), strict=True)

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from jaxquant._array import blocks, checks
 from jaxquant._array.qarray import QArray, dequantize
+from jaxquant._array.symbolic import are_known
 from jaxquant._ops import conv, dot, gather, layout, placement
 
 RuleFn = TypeVar("RuleFn", bound=Callable[..., Any])
@@ -93,7 +94,7 @@ def gather_codes(q: QArray, indices: jax.Array, **params: Any) -> Any:
 
 def is_lookup(slice_sizes: tuple[int, ...]) -> bool:
     """Whether a gather takes vectors (activations), and not matrices (weights)."""
-    return sum(size > 1 for size in slice_sizes) <= 1
+    return sum(size not in (0, 1) for size in slice_sizes) <= 1
 
 
 @_rule("gather")
@@ -140,9 +141,10 @@ def _dynamic_slice(q: QArray, *starts: Any, slice_sizes: Any, **_: Any) -> Any:
 @_rule("split")
 def _split(q: QArray, *, sizes: Any, axis: int, **_: Any) -> Any:
     corner = lambda shape, at: blocks.replaced(shape, axis, at)
+    sizes = [int(size) if are_known(size) else size for size in sizes]
     parts = [
         layout.static_slice(q, corner((0,) * q.ndim, start), corner(q.shape, limit), None)
-        for start, limit in itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
+        for start, limit in itertools.pairwise([0, *itertools.accumulate(sizes)])
     ]
     return NotImplemented if any(part is NotImplemented for part in parts) else parts
 

@@ -147,7 +147,7 @@ class _Walker:
         elif name == "conv_general_dilated":
             self._use(args[1], "conv", params["dimension_numbers"].rhs_spec[1:])
         elif name in ("gather", "dynamic_slice") and rules.is_lookup(params["slice_sizes"]):
-            entry = [axis for axis, size in enumerate(params["slice_sizes"]) if size > 1]
+            entry = [axis for axis, size in enumerate(params["slice_sizes"]) if size not in (0, 1)]
             self._use(args[0], "lookup" if name == "gather" else "row", entry)
         value = _joined(args if name == "concatenate" else args[:1])
         moved = [_moved(view, eqn) for view in value or ()]

@@ -100,8 +100,6 @@ def _as_dot(x: Operand, w: Operand, dtype: Any, params: Any) -> jax.Array | None
         return None
     steps = dict(zip(x_spec[2:], params["window_strides"], strict=True))
     if any(step != 1 for step in steps.values()):
-        if not all(isinstance(size, int) for size in x.shape):  # Scales could not follow them.
-            return None
         pick: Any = layout.static_slice if isinstance(x, QArray) else lax.slice
         x = pick(x, (0,) * x.ndim, x.shape, tuple(steps.get(axis, 1) for axis in range(x.ndim)))
         if x is NotImplemented:

@@ -22,11 +22,20 @@ from jaxquant._array.qarray import (
     unpacked,
 )
 from jaxquant._array.scheme import CONTRACTING, Scheme, format_of
+from jaxquant._array.symbolic import surely
 from jaxquant._ops import portable
 from jaxquant._ops.bilinear import as_input, bilinear, dot_places, split_adapter, times_channel
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.matrix import Axes, as_matrix, merged, plan_for
-from jaxquant._ops.sums import float_sums, integer_sums, is_per_column, scale_of, varies, zero_of
+from jaxquant._ops.sums import (
+    float_sums,
+    has_integer_sums,
+    integer_sums,
+    is_per_column,
+    scale_of,
+    varies,
+    zero_of,
+)
 
 
 def dot_general(lhs: Operand, rhs: Operand, numbers: Any, precision: Any, dtype: Any) -> jax.Array:
@@ -61,7 +70,7 @@ def _quantizes_rows(w: Operand, x: Operand, contracted: Axes) -> bool:
         return False
     grouped = blocks.grouped_axis(w.scale.shape, w.shape) in contracted
     plain = is_per_column(w, contracted) and format_of(w._meta.scheme).is_integer
-    plain &= math.prod(w.shape[axis] for axis in contracted) < 2**31 // 128**2
+    plain &= surely(lambda: math.prod(w.shape[axis] for axis in contracted) < 2**31 // 128**2)
     return (grouped or plain) and w._meta.activation == Scheme(reduce_axis=CONTRACTING)
 
 
@@ -135,6 +144,7 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.
     if (
         whole
         and matrix.layout.format.is_integer
+        and has_integer_sums(math.prod(w.shape[axis] for axis in w_summed))
         and not (varies(x, x_summed) or varies(w, w_summed))
     ):
         as_columns = lambda param: merged(param, plan[:3])
@@ -159,4 +169,4 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.
 def _larger(a: QArray, b: QArray) -> bool:
     if a._meta.is_weight != b._meta.is_weight:
         return a._meta.is_weight
-    return a.size > b.size
+    return surely(lambda: a.size > b.size)

@@ -13,6 +13,7 @@ from jaxquant._array.extras import CHANNEL
 from jaxquant._array.packing import Packed, storage
 from jaxquant._array.qarray import QArray, codes_of, rebuild
 from jaxquant._array.scheme import format_of
+from jaxquant._array.symbolic import are_known
 from jaxquant._ops import layout
 
 Mode = lax.GatherScatterMode
@@ -60,8 +61,9 @@ def gather(
     )
 
 
-def _per_index(items: list[int], indices: jax.Array) -> np.ndarray:
-    return np.array(items, indices.dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
+def _per_index(items: list[int], indices: jax.Array) -> jax.Array | np.ndarray:
+    make = np.array if are_known(*items) else jnp.array
+    return make(items, indices.dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
 
 
 @layout.moves_extras
@@ -70,14 +72,14 @@ def _in_bounds(
 ) -> QArray:
     indexed, batched = numbers.start_index_map, numbers.operand_batching_dims
     runs = [layout.run_length(q, axis) for axis in range(q.ndim)]
-    if any(1 < runs[a] < q.shape[a] and 1 < sizes[a] < q.shape[a] for a in indexed):
+    if any(runs[a] not in (1, q.shape[a]) and 1 < sizes[a] < q.shape[a] for a in indexed):
         return NotImplemented
     take = lambda x, at, window: lax.gather(x, at, numbers, window, mode=Mode.PROMISE_IN_BOUNDS)
 
     def follow(param: jax.Array) -> jax.Array:
         shape = [q.shape[a] if a in batched else size for a, size in enumerate(param.shape)]
         at = starts // _per_index([runs[a] for a in indexed], starts)
-        window = [-(-size // run) for size, run in zip(sizes, runs, strict=True)]
+        window = [layout.scale_count(q, axis, size) for axis, size in enumerate(sizes)]
         return take(jnp.broadcast_to(param, shape), at, window)
 
     def move_bytes(values: jax.Array, packed: Packed) -> Any:

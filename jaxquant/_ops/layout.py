@@ -28,6 +28,7 @@ from jaxquant._array.qarray import (
     rebuild,
 )
 from jaxquant._array.scheme import Scheme, format_of
+from jaxquant._array.symbolic import are_known, declines_if_unsure, surely
 
 Move = Callable[[Any], Any]
 # The same operation on packed bytes, or None if it would have to cut or regroup them.
@@ -37,6 +38,7 @@ MoveBytes = Callable[[jax.Array, Packed], tuple[jax.Array, Packed] | None]
 def moves_extras(op: Callable[..., QArray]) -> Callable[..., QArray]:
     """Extends a layout operation to a QArray's extras, by running it with each as the scale."""
 
+    @declines_if_unsure
     @functools.wraps(op)
     def run(q: QArray, *args: Any) -> QArray:
         out = op(q, *args)
@@ -106,6 +108,12 @@ def run_length(q: QArray, axis: int) -> int:
     return 1 if count == size else max(size, 1) if count == 1 else group_size(q) or 1
 
 
+def scale_count(q: QArray, axis: int, size: int) -> int:
+    """How many scales the first `size` elements along `axis` have."""
+    run = run_length(q, axis)
+    return int(size != 0) if run != 1 and run == q.shape[axis] else -(-size // run)
+
+
 def astype(q: QArray, dtype: Any) -> QArray:
     if not checks.is_float(dtype):
         return NotImplemented
@@ -148,7 +156,7 @@ def _same_lines(a: QArray, b: QArray) -> bool:
 
 def _noting_layer(result: QArray, q: QArray, starts: Sequence[Any]) -> QArray:
     count = q.shape[0] if q.ndim > 2 else 0
-    is_layer = isinstance(count, int) and count > 1 and result.shape == (1, *q.shape[1:])
+    is_layer = are_known(count) and count > 1 and result.shape == (1, *q.shape[1:])
     return as_layer(result, q, starts[0]) if is_layer else result
 
 
@@ -205,8 +213,8 @@ def factors(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     olds, news = ([a for a, size in enumerate(shape) if size != 1] for shape in (old, new))
     while olds:
         left, right = [olds.pop(0)], [news.pop(0)]
-        while excess := math.prod(old[a] for a in left) - math.prod(new[a] for a in right):
-            if excess < 0:
+        while (excess := math.prod(old[a] for a in left) - math.prod(new[a] for a in right)) != 0:
+            if not news or surely(lambda: excess < 0):
                 left.append(olds.pop(0))
             else:
                 right.append(news.pop(0))
@@ -241,6 +249,8 @@ def static_slice(q: QArray, starts: Shape, limits: Shape, strides: Shape | None)
             spans.append((start, limit, stride))
         elif start == limit:
             spans.append((0, 0, 1))
+        elif q.scale.shape[axis] == 1:
+            spans.append((0, 1, 1))
         elif first == last or (stride == 1 and start % run == 0):
             spans.append((first, last + 1, 1))
         else:
@@ -265,11 +275,11 @@ def dynamic_slice(q: QArray, starts: Sequence[Any], sizes: Shape) -> QArray:
     firsts, counts = [], []
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         run, count = run_length(q, axis), q.scale.shape[axis]
-        if run > 1 and count > 1 and 1 < size < q.shape[axis]:
+        if count not in (1, q.shape[axis]) and run > 1 and 1 < size < q.shape[axis]:
             return NotImplemented
         # Both slices clamp their start, and to matching places.
         firsts.append(start if run == 1 else _divided(start, run))
-        counts.append(min(size, count))
+        counts.append(scale_count(q, axis, size))
     cut = lambda x, at, shape: lax.dynamic_slice(x, at, shape, allow_negative_indices=False)
     dtype = jax.dtypes.canonicalize_dtype(int)
     firsts = [lax.convert_element_type(first, dtype) for first in firsts]
@@ -308,6 +318,7 @@ def spread(q: QArray, axis: int) -> QArray:
     return rebuild(q, **storage(q.values, q.scale, q._meta.scheme, packed_axis(q), others))
 
 
+@declines_if_unsure
 def concatenate(parts: Sequence[Any], axis: int) -> QArray:
     if not all(isinstance(q, QArray) and not has_adapter(q) for q in parts):
         return NotImplemented

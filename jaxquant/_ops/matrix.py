@@ -9,10 +9,7 @@ import jax
 from jaxquant._array import packing
 from jaxquant._array.meta import Stack
 from jaxquant._array.packing import Packed
-from jaxquant._array.qarray import (
-    QArray,
-    packed_axis,
-)
+from jaxquant._array.qarray import QArray, packed_axis
 from jaxquant._array.scheme import format_of
 from jaxquant._ops import layout
 from jaxquant._ops.portable import Layout

@@ -12,6 +12,7 @@ from jaxquant._array import blocks, codes, packing
 from jaxquant._array.formats import FORMATS, Format
 from jaxquant._array.packing import Packed
 from jaxquant._array.scales import widened
+from jaxquant._array.symbolic import are_known
 
 _PANEL_ELEMENTS = 1 << 20
 # Takes the codes to use out of stored bytes.
@@ -86,6 +87,8 @@ def direct(
 def on_cpu(
     x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
 ) -> jax.Array:
+    if not are_known(*values.shape[1:]):  # No panels can be chosen.
+        return direct(x, values, *scales, layout=layout, precision=precision)
     packed, count = layout.packed, packing.per_byte(layout.format)
     if packed is None or (scales and _run(scales[0], packed.axis, layout, values) % count):
         return _product(x, values, scales, layout, precision, lambda panel: panel)
@@ -147,7 +150,7 @@ def _by_panels(
     """
     (batch, rows, columns), m, transposed = layout.shape(values), x.shape[1], layout.transposed
     height = max(256, min(_PANEL_ELEMENTS // columns, rows // 4)) if transposed else 256
-    if not transposed and isinstance(m, int):
+    if not transposed and are_known(m):
         # Each panel also passes over the whole result, so more rows of x call for taller panels.
         height = min(height, max(_PANEL_ELEMENTS // columns, 2 * m, 32))
     tall = layout.packed is not None and layout.packed.axis == 1

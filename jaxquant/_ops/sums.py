@@ -9,11 +9,9 @@ from jax import lax
 
 from jaxquant._array import blocks, codes, packing
 from jaxquant._array.formats import FORMATS
-from jaxquant._array.qarray import (
-    QArray,
-    group_size,
-)
+from jaxquant._array.qarray import QArray, group_size
 from jaxquant._array.scheme import format_of
+from jaxquant._array.symbolic import are_known, surely
 from jaxquant._ops import portable
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.matrix import Axes, Matrix, Plan, merged
@@ -79,13 +77,18 @@ def _grouped(w: QArray, plan: Plan) -> tuple[list[jax.Array], int | None]:
         return [jnp.broadcast_to(p, shape) for p in params], size
     # Shorter ones may, as where a group ends with each head of attention.
     last, filled = plan.summed[-1], [_filled(w, p, ()) for p in params]
-    if not isinstance(length := w.shape[last], int):  # It is symbolic.
+    if not are_known(length := w.shape[last]):
         return filled, None
     run = math.gcd(size or 1, length) if last == axis else length // max(w.scale.shape[last], 1)
     run &= -run  # The kernel's groups are powers of two.
     if run < 2:
         return filled, None
     return [lax.slice_in_dim(p, 0, length, run, last) for p in filled], run
+
+
+def has_integer_sums(length: int) -> bool:
+    """A long sum is cut into pieces, which must be counted beforehand."""
+    return are_known(length) or surely(lambda: length < 2**31 // 255**2)
 
 
 def integer_sums(x: jax.Array, x_zero: Any, w: Matrix, w_zero: Any, dtype: Any) -> jax.Array:
@@ -115,7 +118,7 @@ def integer_sums(x: jax.Array, x_zero: Any, w: Matrix, w_zero: Any, dtype: Any) 
 def _with_column_sums(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
     """A row of ones gives them: alone, or joined to x where that copy spares a longer pass."""
     rows, columns = w.layout.result_shape(x, w.values)[1:]
-    if isinstance(rows, int) and isinstance(columns, int) and 4 * rows > columns:
+    if surely(lambda: 4 * rows > columns):
         return w.times(code_dot, x), w.times(code_dot, _row_of_ones(x))
     out = w.times(code_dot, jnp.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=1))
     return out[:, :-1], out[:, -1:]

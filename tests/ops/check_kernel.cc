@@ -132,7 +132,8 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
 }
 
 // Here sums are rounded, so their order shows. Counts the numbers of threads that change a bit.
-static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer, Fetching fetching = kIntel) {
+static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer,
+                        Fetching fetching = kIntel) {
   Problem p{};
   p.m = m, p.k = k, p.n = p.w_stride = n, p.integer = integer, p.x_type = Type::kFloat32;
   p.group_shift = nibbles ? 5 : 30, p.groups = nibbles ? (k + 31) / 32 : 1, p.fetching = fetching;
