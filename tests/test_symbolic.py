@@ -92,3 +92,23 @@ def test_groups_need_a_size_that_they_divide():
     scheme = jq.Scheme(reduce_axis=0, group_size=4)
     with pytest.raises(ValueError, match=r"symbolic size.*'4 \* n'"):
         exported(lambda x: jq.fake_quantize(x, scheme), "t, 8")
+
+
+def test_strict_names_the_symbolic_shape_that_would_cut_a_group():
+    q = jq.quantize(uneven(16, 8), jq.Scheme(reduce_axis=0, group_size=4))
+    layer = jq.lift(lambda w, x: x @ w[: x.shape[1]], strict=True)
+    with pytest.raises(TypeError, match=r"symbolic shape \(t, 8\)"):
+        exported(lambda x: layer(q, x), "2, t", constraints=["t <= 16"])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX cannot call even a float one")
+def test_a_shard_map_takes_any_batch():
+    mesh = jax.make_mesh(
+        (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    q, x = jq.quantize(uneven(640, 8), PER_COLUMN), uneven(3, 640)
+    specs = {"in_specs": (jax.P(None, "x"), jax.P()), "out_specs": jax.P(None, "x")}
+    layer = jq.lift(jax.shard_map(lambda w, x: x @ w, mesh=mesh, **specs), strict=True)
+    export = exported(lambda x: layer(q, x), "b, 640")
+    out = export.call(jax.device_put(x, jax.NamedSharding(mesh, jax.P())))
+    assert_close(out, decoded(x) @ decoded(q))

@@ -12,6 +12,7 @@ from jaxquant._array import meshes, taps
 from jaxquant._array.checks import is_float
 from jaxquant._array.extras import is_mark
 from jaxquant._array.qarray import QArray, carrying_taps, dequantize, packed, rebuild, unpacked
+from jaxquant._array.symbolic import are_known
 from jaxquant._lift import compat, control_flow, rules
 from jaxquant._lift.values import Named, unnamed
 from jaxquant._ops import placement
@@ -124,7 +125,6 @@ class Interpreter:
         candidates = rules.rules_for(primitive, operands)
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
-        reason = "its rule cannot keep these scales or dtypes" if candidates else "it has no rule"
         for rule in candidates:
             out = _applied(rule, eqn, operands)
             if out is not NotImplemented:
@@ -137,7 +137,15 @@ class Interpreter:
                 return [Named(x, name) if isinstance(x, QArray) else x for x in outs]
         if recurse is not None:
             return recurse(self, eqn, args)
+        reason = _why_declined(eqn) if candidates else "it has no rule"
         return compat.bind(eqn, [self.dequantized(arg, eqn, reason) for arg in args])
+
+
+def _why_declined(eqn: JaxprEqn) -> str:
+    types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    shapes = [aval.shape for aval in types if not are_known(*getattr(aval, "shape", ()))]
+    where = f" with the symbolic shape {shapes[-1]}" if shapes else ""
+    return f"its rule cannot keep these scales or dtypes{where}"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -83,7 +83,9 @@ def check_all_ran(ran: Mapping[str, Any], when: str) -> None:
     if idle:
         raise ValueError(
             f"These weights never ran {when}, so their inputs have no range: {listed(idle)}. Add "
-            "data that reaches them, or give them a rule without static ranges, such as 'w8a8'."
+            "data that reaches them, or give them a rule without static ranges, such as 'w8a8'. "
+            "No data reaches a weight that is dequantized before its product, as when it is "
+            "concatenated along the summed axis; jq.explain shows such uses."
         )
 
 

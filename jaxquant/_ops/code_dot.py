@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._array.eager import eager
+from jaxquant._array.symbolic import are_known
 from jaxquant._ops import native, portable
 from jaxquant._ops.portable import Layout
 from jaxquant._ops.quantize_rows import quantize_rows
@@ -162,7 +163,9 @@ def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Ar
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
     x, values, *scales = types[:-1] if params["stacked"] else types
-    if any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
+    # Inside a shard_map, JAX cannot fill in the symbolic sizes of a loop.
+    loopless = not are_known(*x.shape) and x.sharding.mesh.manual_axes
+    if loopless or any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
         fun = functools.partial(_portably, portable.direct)
     elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, params["layout"]):
         fun = functools.partial(_natively, kernel)

@@ -120,6 +120,10 @@ def branching(p, x):
         (lambda: static(lambda p, x: x @ p["w"], {"w": W}, [ALL, ALL * np.inf]), "Batch 1.*'w'"),
         (lambda: static(branching, {"rare": W, "usual": W + 1}), "never ran.*: 'rare'\\."),
         (lambda: static(lambda w, x: x @ w[1], STACK), r"never ran.*layers \[0, 2\]"),
+        (
+            lambda: static(lambda p, x: x @ jnp.concat(p), jnp.split(W, 2)),
+            "never ran.*concatenated along the summed axis",
+        ),
     ],
 )
 def test_bad_data_is_named(call, message):
