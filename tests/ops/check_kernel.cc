@@ -188,6 +188,9 @@ int main(int, char** arguments) {
   // Zen 5 does both too, and in wider blocks.
   check(1, 13, 4161, kZen5, 1), check(3, 21, 777, kZen5), check(4, 11, 8192, kZen5, 1);
   check(2, 9, 8263, kZen5, 1), check(95, 67, 1091, kZen5);
+  // Zen 3 has deeper strips, and fetches long rows by pages.
+  check(9, 4227, 35, kPlain), check(13, 8195, 7, kPlain), check(18, 4099, 17, kPlain);
+  check(1, 3101, 37, kPlain), check(6, 131, 1100, kPlain);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);

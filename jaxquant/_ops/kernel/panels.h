@@ -48,8 +48,12 @@ struct Panels : Unpacker<Isa, A> {
         4096 / kBytes;  // Four vectors this deep fill half of a first cache.
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
     const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
+    // Zen 3 gains more from few, long passes than it loses by reading a strip from its second
+    // cache.
+    const bool spills = Base::IsEarlyZen() && A::kSplit && rows_ > 2 * kTileRows;
+    static_assert((8 * kStripSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
     const int64_t quads = !few          ? kSteps / kPlanes
-                          : transposed_ ? Max(16, kStripSteps / kPlanes)
+                          : transposed_ ? Max(16, kStripSteps / kPlanes) * (spills ? 8 : 1)
                                         : Min(16, 64 / kPlanes) * deeper;
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
     constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
@@ -73,7 +77,8 @@ struct Panels : Unpacker<Isa, A> {
                                                     : 2;
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
-    const Fetching how{fetching_.by_pages, fetching_.into_first && few};  // A panel would not fit.
+    const bool by_pages = fetching_.by_pages || (Base::IsEarlyZen() && few && !transposed_);
+    const Fetching how{by_pages, fetching_.into_first && few};  // A panel would not fit.
     Ahead next(w_ + 4 * first_ * w_stride_, (transposed_ ? width : 4 * quads) * w_stride_,
                transposed_ ? bytes_ : cols_, w_stride_, how, pace);
     const Rest* rests[A::kSplit ? kMaxRows / kTileRows : 1];
@@ -328,12 +333,16 @@ struct Panels : Unpacker<Isa, A> {
     }
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const uint32_t* x = work.x + m * work.x_stride + s;
-      const Vec first = Splat(x);
-      Vec pairs[V];
-      JQ_UNROLL for (int j = 0; j < V; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
-      const Vec second = Splat(x + 1);
-      JQ_UNROLL for (int j = 0; j < V; ++j) {
-        sums[m][j] = Isa::EndPair(sums[m][j], pairs[j], w[1][j], second);
+      if constexpr (V == 2 && kTileVecs == 2) {
+        Isa::AddPairs(sums[m], w, x);
+      } else {
+        const Vec first = Splat(x);
+        Vec pairs[V];
+        JQ_UNROLL for (int j = 0; j < V; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
+        const Vec second = Splat(x + 1);
+        JQ_UNROLL for (int j = 0; j < V; ++j) {
+          sums[m][j] = Isa::EndPair(sums[m][j], pairs[j], w[1][j], second);
+        }
       }
     }
   }

@@ -51,6 +51,19 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
+  // Both, for two vectors of columns. The compiler's order is slower on Zen 3.
+  static JQ_INLINE void AddPairs(Ints sums[2], const Ints w[2][2], const uint32_t x[2]) {
+    Ints a, b, c, d;
+    asm("vpbroadcastd %10, %3\n\tvpbroadcastd %11, %5\n\t"
+        "vpmaddubsw %3, %6, %2\n\tvpmaddubsw %5, %8, %4\n\t"
+        "vpmaddubsw %3, %7, %3\n\tvpmaddubsw %5, %9, %5\n\t"
+        "vpaddw %4, %2, %2\n\tvpaddw %5, %3, %3\n\t"
+        "vpmaddwd %12, %2, %2\n\tvpmaddwd %12, %3, %3\n\t"
+        "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(a), "=&v"(b), "=&v"(c), "=&v"(d)
+        : "v"(w[0][0]), "v"(w[0][1]), "v"(w[1][0]), "v"(w[1][1]), "m"(x[0]), "m"(x[1]), "m"(kOnes));
+  }
+
   // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
   static JQ_INLINE uint32_t StartSmall(int low, int high) {
     return (low & 0xffff) | static_cast<uint32_t>(high) << 16;
