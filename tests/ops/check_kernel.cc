@@ -191,6 +191,7 @@ int main(int, char** arguments) {
   // Zen 3 has deeper strips, and fetches long rows by pages.
   check(9, 4227, 35, kPlain), check(13, 8195, 7, kPlain), check(18, 4099, 17, kPlain);
   check(1, 3101, 37, kPlain), check(6, 131, 1100, kPlain);
+  check(5, 519, 1024, kPlain, 1), check(10, 263, 1157, kPlain, 1);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);

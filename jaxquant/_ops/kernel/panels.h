@@ -22,6 +22,8 @@ struct Panels : Unpacker<Isa, A> {
   static_assert(!A::kSplit || kPackingRows == kTileRows);
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
+  // Four vectors this deep fill half of a first cache.
+  static constexpr int64_t kStripSteps = 4096 / kBytes;
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
   static constexpr int kTurn = A::kSplit ? 2 : Min(kPlanes, 4);
   static constexpr int kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
@@ -39,28 +41,40 @@ struct Panels : Unpacker<Isa, A> {
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
+  // A panel's size, and the steps that are left empty after each of its strips.
+  struct Shape {
+    int64_t quads, vecs, gap = 0;
+    bool is_fetched_alone = false;  // Rather than with the whole rows that it lies in
+  };
+
+  JQ_INLINE Shape ShapeFor(bool few, int64_t all_vecs) const {
+    if (!few) return {kSteps / kPlanes, all_vecs, 0, transposed_};
+    // Zen 3 gains more from few, long passes than it loses by reading a panel from its second
+    // cache. Without a gap, the strips would share cache sets.
+    static_assert(Max(8 * kStripSteps * 4, 65 * 32) * kBytes + kFewRows * kMaxStripCols * 4 <=
+                  kScratchBytes);
+    if (A::kSplit && Base::IsEarlyZen()) {
+      if (transposed_) return {kStripSteps * (rows_ > 2 * kTileRows ? 8 : 1), 4};
+      return cols_ >= 1024 ? Shape{64, 32, 1, true} : Shape{16, 32, 1};
+    }
+    if (transposed_) return {Max(16, kStripSteps / kPlanes), 4};
+    // More rows have more totals to add to, which a deeper and narrower strip does less often.
+    const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
+    // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
+    constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
+    return {Min(16, 64 / kPlanes) * deeper, Max(4, kRun / deeper)};
+  }
+
   // Every row of x passes over each panel.
   // Meanwhile the multiplications hide the fetching of what comes next.
   void Run(bool few) const {
     // Rows of a weight often share a cache set, so several lines of each are read together.
     const int64_t all_vecs = CeilDiv(cols_, kBytes) * 4;
-    constexpr int64_t kStripSteps =
-        4096 / kBytes;  // Four vectors this deep fill half of a first cache.
-    // More rows have more totals to add to, which a deeper and narrower strip does less often.
-    const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
-    // Zen 3 gains more from few, long passes than it loses by reading a strip from its second
-    // cache.
-    const bool spills = Base::IsEarlyZen() && A::kSplit && rows_ > 2 * kTileRows;
-    static_assert((8 * kStripSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
-    const int64_t quads = !few          ? kSteps / kPlanes
-                          : transposed_ ? Max(16, kStripSteps / kPlanes) * (spills ? 8 : 1)
-                                        : Min(16, 64 / kPlanes) * deeper;
-    // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
-    constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
-    const int64_t vecs = !few ? all_vecs : transposed_ ? 4 : Max(4, kRun / deeper);
+    const auto [quads, vecs, gap, is_fetched_alone] = ShapeFor(few, all_vecs);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_ - first_, quads),
                   width = vecs * kLanes;
-    Panel panel{0, 0, 0, vecs, quads * kPlanes, reinterpret_cast<Vec*>(scratch_), nullptr, nullptr};
+    Panel panel{0,       0,      0, vecs, quads * kPlanes + gap, reinterpret_cast<Vec*>(scratch_),
+                nullptr, nullptr};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
     panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
     Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
@@ -87,8 +101,13 @@ struct Panels : Unpacker<Isa, A> {
       panel.col = (transposed_ ? unit / down : unit % across) * width;
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
-      if (transposed_ && !few)
+      if (is_fetched_alone && transposed_) {
         next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, Fetching{}, pace);
+      } else if (is_fetched_alone) {
+        const int64_t first = first_ + (unit + 1) / across * quads,
+                      col = (unit + 1) % across * width;
+        next = Ahead(w_, 4 * first * w_stride_ + col, width, w_stride_, Fetching{}, pace);
+      }
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
