@@ -19,7 +19,8 @@ extern const Kernel kChecked;
 using namespace jaxquant;
 
 static std::mt19937 chance;
-constexpr Fetching kPlain{}, kIntel{true, false}, kZen5{false, true};
+constexpr Fetching kPlain{}, kIntel{true, false}, kZen3{false, false, true}, kZen5{false, true};
+constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen3, kZen5};
 
 // Writes `value`, which `type` holds exactly, and is a power of two if that is float16.
 static void Put(std::vector<char>& to, Type type, float value) {
@@ -48,7 +49,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.shares_x = chance() % 2;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.fetching = fetching.value_or(Fetching{chance() % 2 == 0, chance() % 2 == 0});
+  p.fetching = fetching.value_or(kFetchings[chance() % 4]);
   p.x_type = integer && chance() % 2 ? Type::kInt8
              : chance() % 2          ? Type::kFloat32
                                      : Type::kBfloat16;
@@ -189,9 +190,10 @@ int main(int, char** arguments) {
   check(1, 13, 4161, kZen5, 1), check(3, 21, 777, kZen5), check(4, 11, 8192, kZen5, 1);
   check(2, 9, 8263, kZen5, 1), check(95, 67, 1091, kZen5);
   // Zen 3 has deeper strips, and fetches long rows by pages.
-  check(9, 4227, 35, kPlain), check(13, 8195, 7, kPlain), check(18, 4099, 17, kPlain);
-  check(1, 3101, 37, kPlain), check(6, 131, 1100, kPlain);
-  check(5, 519, 1024, kPlain, 1), check(10, 263, 1157, kPlain, 1);
+  check(9, 4227, 35, kZen3), check(13, 8195, 7, kZen3), check(18, 4099, 17, kZen3);
+  check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
+  check(5, 519, 1024, kZen3, 1), check(10, 263, 1157, kZen3, 1);
+  check(3, 21, 4211, kZen3);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);

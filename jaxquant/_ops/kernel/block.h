@@ -40,14 +40,6 @@ struct Operands {
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
 
-  // Whether 8-bit integers are multiplied on an AMD core that has no VNNI. Zen 3 was measured.
-  JQ_INLINE bool IsEarlyZen() const {
-    if constexpr (A::kInteger && !A::kGrouped) {
-      return Isa::kSaturates && !fetching_.by_pages && !fetching_.into_first;
-    }
-    return false;
-  }
-
   // The bytes from `at` to the end of the weight. Reading past the end of a row costs less than
   // stopping there.
   JQ_INLINE int64_t Readable(const uint8_t* at) const { return w_end_ - at; }

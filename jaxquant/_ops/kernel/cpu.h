@@ -87,7 +87,10 @@ inline Fetching BestFetching() {
   unsigned version = 0, unused;
   __get_cpuid(1, &version, &unused, &unused, &unused);
   const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-  return {__builtin_cpu_is("intel") != 0, __builtin_cpu_is("amd") && family >= kZen5};
+  const bool amd = __builtin_cpu_is("amd");
+  // Zen 4 shares Zen 3's family, but has AVX-512.
+  return {__builtin_cpu_is("intel") != 0, amd && family >= kZen5,
+          amd && family < kZen5 && !__builtin_cpu_supports("avx512f")};
 #else
   return {};
 #endif

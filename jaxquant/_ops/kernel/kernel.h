@@ -15,6 +15,8 @@ struct Fetching {
   bool by_pages;
   // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
   bool into_first;
+  // Zen 3 and earlier, which need pages side by side only at times, and have their own panels.
+  bool early_zen;
 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.

@@ -87,6 +87,13 @@ bool IsReadAlong(const Problem& p, int64_t cols) {
   return p.fetching.by_pages || (p.fetching.into_first && (apart || p.m > 2 || p.n > kStreamCols));
 }
 
+// Zen 3 streams best in the order of memory, unless rows lie apart or there is little to multiply.
+bool IsStreamedByPages(const Problem& p, int64_t cols) {
+  if (!p.fetching.early_zen || p.m > kStreamRows) return false;
+  const bool light = HasWholeSums(p) && p.m == 1;
+  return p.transposed ? light && p.k >= 3072 : light || cols < p.n;
+}
+
 // A (k, n) weight is read fastest in whole rows, so for a few rows of x it is cut along k.
 int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t threads) {
   if (p.m <= kStreamRows) {
@@ -152,6 +159,7 @@ bool IsReadInPlace(const Problem& p) {
 void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
   p.along = IsReadAlong(p, std::min(t.cols, p.n));
+  p.fetching.by_pages |= IsStreamedByPages(p, t.cols);
   const int64_t prepared = IsReadInPlace(p) ? 0 : p.shares_x ? 1 : batch;
   const int64_t words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));

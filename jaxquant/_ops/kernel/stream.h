@@ -74,9 +74,8 @@ struct Streams : Operands<Isa, A> {
       last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
     }
     const int64_t size = cols_ * w_stride_;  // The block's rows are contiguous.
-    const bool by_pages = fetching_.by_pages || (Base::IsEarlyZen() && M == 1 && bytes_ >= 3072);
     Prefetcher<kLines> ahead(w_, Max(kAtOnce * w_stride_, kAhead), size, size,
-                             {by_pages && !kPasses, fetching_.into_first}, pace);
+                             {fetching_.by_pages && !kPasses, fetching_.into_first}, pace);
     for (int64_t col = 0, owed = 0; col < d.cols_; col += kAtOnce) {
       const int64_t count = Min(kAtOnce, d.cols_ - col);
       if constexpr (A::kGrouped) {
