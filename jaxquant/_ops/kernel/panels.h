@@ -73,8 +73,7 @@ struct Panels : Unpacker<Isa, A> {
     const auto [quads, vecs, gap, is_fetched_alone] = ShapeFor(few, all_vecs);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_ - first_, quads),
                   width = vecs * kLanes;
-    Panel panel{0,       0,      0, vecs, quads * kPlanes + gap, reinterpret_cast<Vec*>(scratch_),
-                nullptr, nullptr};
+    Panel panel{0, 0, 0, vecs, quads * kPlanes + gap, reinterpret_cast<Vec*>(scratch_)};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
     panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
     Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
