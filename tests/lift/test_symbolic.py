@@ -101,7 +101,7 @@ def test_strict_names_the_symbolic_shape_that_would_cut_a_group():
         exported(lambda x: layer(q, x), "2, t", constraints=["t <= 16"])
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX cannot call even a float one")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="JAX crashes even on a float one")
 def test_a_shard_map_takes_any_batch():
     mesh = jax.make_mesh(
         (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
