@@ -3,6 +3,8 @@
 //
 // The kernel is linked in as kChecked, and the program's argument is the name of its file.
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <optional>
@@ -33,9 +35,10 @@ static void Put(std::vector<char>& to, Type type, float value) {
   for (int i = 0; i < size; ++i) to.push_back(bits >> 8 * i);
 }
 
-static void Multiply(const Problem& p, int64_t batch, int most_threads) {
+static void Multiply(const Problem& p, int64_t batch, int most_threads,
+                     const Kernel& kernel = kChecked) {
   std::vector<std::thread> threads;
-  MultiplyAll(kChecked, p, batch,
+  MultiplyAll(kernel, p, batch,
               {most_threads, [&](std::function<void()> work) { threads.emplace_back(work); }});
   for (std::thread& thread : threads) thread.join();
 }
@@ -132,9 +135,22 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   return wrong;
 }
 
+static std::chrono::milliseconds delay;
+static std::atomic<int> handovers;
+
+// The kernel, but slow on the first columns, so that other threads come to take over the next.
+static void HoldUp(const Problem& p, const Block& b, void* scratch) {
+  thread_local Block before{};
+  handovers += b.begin > b.first && (b.col != before.col || b.begin != before.end);
+  before = b;
+  if (b.col == 0 && b.first == 0 && b.end < b.depth && !handovers)
+    std::this_thread::sleep_for(delay);
+  kChecked.multiply(p, b, scratch);
+}
+
 // Here sums are rounded, so their order shows. Counts the numbers of threads that change a bit.
 static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool integer,
-                        Fetching fetching = kIntel) {
+                        Fetching fetching = kIntel, bool hands_over = false) {
   Problem p{};
   p.m = m, p.k = k, p.n = p.w_stride = n, p.integer = integer, p.x_type = Type::kFloat32;
   p.group_shift = nibbles ? 5 : 30, p.groups = nibbles ? (k + 31) / 32 : 1, p.fetching = fetching;
@@ -149,8 +165,17 @@ static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool inte
   p.out = alone.data(), Multiply(p, 1, 1);
   int changed = 0;
   p.out = shared.data();
-  for (int threads : {3, 8}) Multiply(p, 1, threads), changed += shared != alone;
-  return changed;
+  if (!hands_over) {
+    for (int threads : {3, 8}) Multiply(p, 1, threads), changed += shared != alone;
+    return changed;
+  }
+  Kernel slow = kChecked;
+  slow.multiply = HoldUp, handovers = 0;
+  for (delay = std::chrono::milliseconds(20); !handovers && delay.count() < 20'000; delay *= 4) {
+    std::fill(shared.begin(), shared.end(), -1);
+    Multiply(p, 1, 2, slow), changed += shared != alone;
+  }
+  return changed + !handovers;
 }
 
 int main(int, char** arguments) {
@@ -206,6 +231,11 @@ int main(int, char** arguments) {
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
     wrong += CountChanged(1, 383, 4096, nibbles, integer, kZen5);  // Likewise.
     wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
+    // Columns change threads on the way: in streams, with parts and without, and in strips.
+    wrong += CountChanged(1, 523, 3101, nibbles, integer, kIntel, true);
+    wrong += CountChanged(2, 229, 6001, nibbles, integer, kZen3, true);
+    wrong += CountChanged(7, 1031, 1091, nibbles, integer, kIntel, true);
+    wrong += CountChanged(9, 523, 2111, nibbles, integer, kZen3, true);
   }
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);

@@ -93,18 +93,12 @@ struct FloatBytes : FloatBase<Isa, 4, kHasGroups> {
     return stored ^ (flip ? 0xffffff80 : 0);
   }
 
-  // Widens the four vectors of codes that `read` gives, as they lie. It costs less than Spread.
-  template <class Read>
-  JQ_INLINE void Widen(const Read& read, typename Isa::Floats planes[4]) const {
-    using Quarters = typename Isa::Quarters;
-    typedef uint32_t Words __attribute__((vector_size(sizeof(Quarters))));
-    if (__builtin_expect(flip, 0)) {
-      JQ_UNROLL for (int p = 0; p < 4; ++p) {
-        planes[p] = ToFloats<Isa>(Isa::WidenSigned((Quarters)((Words)read(p) ^ flip)));
-      }
-    } else {
-      JQ_UNROLL for (int p = 0; p < 4; ++p) planes[p] = ToFloats<Isa>(Isa::WidenSigned(read(p)));
-    }
+  // Widens codes as they lie, which costs less than Spread. kFlips must say whether `flip` is set.
+  template <bool kFlips>
+  static JQ_INLINE typename Isa::Floats Widen(typename Isa::Quarters codes) {
+    typedef uint32_t Words __attribute__((vector_size(sizeof codes)));
+    if constexpr (kFlips) codes = (typename Isa::Quarters)((Words)codes ^ 0x80808080u);
+    return ToFloats<Isa>(Isa::WidenSigned(codes));
   }
 
   JQ_INLINE void Spread(typename Isa::Ints quads, typename Isa::Floats planes[4]) const {

@@ -27,8 +27,8 @@ struct Operands {
         rows_(b.rows),
         col_(b.col),
         cols_(b.cols),
-        first_(b.first / kCodes),
-        end_(CeilDiv(b.first + b.depth, kCodes)),
+        first_(b.begin / kCodes),
+        end_(CeilDiv(b.end, kCodes)),
         bytes_(CeilDiv(p.k, kCodes / 4)),
         n_(p.n),
         w_stride_(p.w_stride),
@@ -36,6 +36,8 @@ struct Operands {
         span_(A::kGrouped ? Span(p) / kCodes : 1 + A::kSplit),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
         transposed_(p.transposed),
+        opens_(b.begin == b.first),
+        closes_(b.end == b.first + b.depth),
         fetching_(p.fetching) {}
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
@@ -63,6 +65,7 @@ struct Operands {
   int64_t n_, w_stride_, groups_, span_;
   int quad_shift_;  // From a quad to its group
   bool transposed_;
+  bool opens_, closes_;  // Whether this stretch is the block's first, and its last
   Fetching fetching_;
 };
 

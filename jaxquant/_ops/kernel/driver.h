@@ -40,10 +40,14 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
 }
 
 template <class Isa>
-constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>};
+constexpr Kernel kForFloats{Prepare<Isa, false>, Multiply<Isa, false>, true};
 template <class Isa>
-constexpr Kernel kForIntegers{Prepare<Isa, true>, Multiply<Isa, true>, 2 * kFewRows,
-                              Isa::kSaturates ? kFewRows : 2 * kFewRows, Isa::kSaturates ? 8 : 32};
+constexpr Kernel kForIntegers{Prepare<Isa, true>,
+                              Multiply<Isa, true>,
+                              true,
+                              2 * kFewRows,
+                              Isa::kSaturates ? kFewRows : 2 * kFewRows,
+                              Isa::kSaturates ? 8 : 32};
 
 }  // namespace
 }  // namespace jaxquant

@@ -58,9 +58,14 @@ struct Problem {
 // The part of the product that one task computes, and the (m, n) matrix that takes it. A block of
 // less than the whole depth gives sums that still lack row and column scales: int32 for 8-bit
 // codes and an integer x.
+//
+// A call adds the stretch of that depth from `begin` to `end`, which is all of it unless the Kernel
+// `pauses`. Between calls the totals lie at the start of the scratch memory: four bytes each, and
+// those of each kColumnUnit columns together.
 struct Block {
   int64_t row, rows, col, cols, first, depth;
   void* out;
+  int64_t begin = first, end = first + depth;
 };
 
 // Up to kStreamRows rows, the weight is used straight from memory, as a rule. For few rows it may
@@ -75,6 +80,8 @@ constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMa
 constexpr int64_t kAlongLead = 768;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
+// Stretches are multiples of these, so that they cut no span of a stream, and no panel.
+constexpr int64_t kStreamStretch = 32, kStripStretch = 256;
 // Rows of x are prepared this many at a time, counting from the first; so are blocks cut.
 constexpr int64_t kPreparedRows = 4;
 constexpr size_t kScratchBytes = 1 << 20;
@@ -86,6 +93,7 @@ struct Kernel {
   // Takes up to kPreparedRows rows from `row` on, and returns their number of rests; see split.h.
   int64_t (*prepare)(const Problem&, int64_t row, void* scratch);
   void (*multiply)(const Problem&, const Block&, void* scratch);
+  bool pauses = false;  // Whether it takes few rows times a (k, n) weight in stretches; see Block
   // The most rows that are few, for each way of fetching.
   int64_t few_rows_by_pages = kFewRows, few_rows_into_first = kFewRows;
   int64_t cut_rows_by_pages = 0;  // The most rows at which strips gain from a cut along k

@@ -11,7 +11,7 @@ struct Panels : Unpacker<Isa, A> {
   using Base = Unpacker<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
-      Base::fetching_, Base::Splat, Base::Unpack, Base::Beside;
+      Base::opens_, Base::closes_, Base::fetching_, Base::Splat, Base::Unpack, Base::Beside;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel;
@@ -73,12 +73,13 @@ struct Panels : Unpacker<Isa, A> {
     const auto [quads, vecs, gap, is_fetched_alone] = ShapeFor(few, all_vecs);
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_ - first_, quads),
                   width = vecs * kLanes;
-    Panel panel{0, 0, 0, vecs, quads * kPlanes + gap, reinterpret_cast<Vec*>(scratch_)};
+    Total* totals = reinterpret_cast<Total*>(scratch_);
+    Vec* planes = reinterpret_cast<Vec*>(totals + rows_ * all_vecs);
+    Panel panel{0, 0, 0, vecs, quads * kPlanes + gap, planes};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
     panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
-    Total* totals = reinterpret_cast<Total*>(panel.zeros + A::kGrouped * quads * vecs);
     // With many rows, a tile's totals are cleared and written while they are in the first cache.
-    if (few) std::memset(totals, 0, rows_ * all_vecs * kBytes);
+    if (few && opens_) std::memset(totals, 0, rows_ * all_vecs * kBytes);
 
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
@@ -150,7 +151,7 @@ struct Panels : Unpacker<Isa, A> {
         if (!few && unit + 1 == down) WriteRows(totals, kept, row, rows);
       }
     }
-    if (few) WriteRows(totals, 0, 0, rows_);
+    if (few && closes_) WriteRows(totals, 0, 0, rows_);
   }
 
   JQ_INLINE void Clear(Total* totals, int64_t row, int64_t rows, int64_t vecs) const {
@@ -302,12 +303,14 @@ struct Panels : Unpacker<Isa, A> {
   template <int M, int V, class BeforeTurn>
   static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span,
                              const BeforeTurn& before_turn) {
-    // SplitBytes is short of time for additions, so its sums go on from the totals.
+    // SplitBytes is short of time for additions, so its sums go on from the totals. A larger tile
+    // would wait for them to come from the second cache.
+    constexpr bool kResumes = A::kSplit && kTileVecs == 2;
     Vec sums[M][V];
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
       JQ_UNROLL for (int j = 0; j < V; ++j) {
-        sums[m][j] = A::kSplit ? (Vec)work.totals[m * kTileVecs + j] : start;
+        sums[m][j] = kResumes ? (Vec)work.totals[m * kTileVecs + j] : start;
       }
     }
     do {
@@ -325,7 +328,7 @@ struct Panels : Unpacker<Isa, A> {
         Total sum = A::Finish(sums[m][j]);
         if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
         Total& total = work.totals[m * kTileVecs + j];
-        total = A::kSplit ? sum : total + sum;
+        total = kResumes ? sum : total + sum;
       }
     }
   }
@@ -355,12 +358,9 @@ struct Panels : Unpacker<Isa, A> {
       if constexpr (V == 2 && kTileVecs == 2) {
         Isa::AddPairs(sums[m], w, x);
       } else {
-        const Vec first = Splat(x);
-        Vec pairs[V];
-        JQ_UNROLL for (int j = 0; j < V; ++j) pairs[j] = Isa::StartPair(w[0][j], first);
-        const Vec second = Splat(x + 1);
+        const Vec first = Splat(x), second = Splat(x + 1);
         JQ_UNROLL for (int j = 0; j < V; ++j) {
-          sums[m][j] = Isa::EndPair(sums[m][j], pairs[j], w[1][j], second);
+          sums[m][j] = Isa::AddPair(sums[m][j], w[0][j], first, w[1][j], second);
         }
       }
     }

@@ -78,14 +78,10 @@ class Prefetcher {
   bool into_first_, by_pages_;
 };
 
-// For kRows rows that are read side by side, at `col`: fetches kAlongLead bytes further along each
-// of them, or from the start of the next kRows. That is by pages too, but crowds no cache.
-template <int kRows>
-JQ_INLINE void PrefetchAlong(const uint8_t* const rows[kRows], int64_t col, int64_t width,
-                             int64_t stride) {
-  const int64_t ahead = col + kAlongLead;
-  const int64_t at = ahead < width ? ahead : ahead - width + kRows * stride;
-  JQ_UNROLL for (int i = 0; i < kRows; ++i) Prefetch<true>(Address(rows[i]) + at);
+// How far ahead to fetch `rows` rows that are read side by side, at `col`: kAlongLead bytes further
+// along each, or from the start of the next rows. That is by pages too, but crowds no cache.
+JQ_INLINE int64_t LeadAlong(int64_t rows, int64_t col, int64_t width, int64_t stride) {
+  return kAlongLead + (col + kAlongLead < width ? 0 : rows * stride - width);
 }
 
 }  // namespace

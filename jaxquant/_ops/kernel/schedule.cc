@@ -4,25 +4,19 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
-#include <utility>
+#include <optional>
 
+#include "handover.h"
 #include "parts.h"
 #include "standby.h"
+#include "tiling.h"
 #include "workspace.h"
 
 namespace jaxquant {
 namespace {
 
-// Below about this much work a thread, waking another costs more than it saves: in weights that
-// meet one row, and in values of x.
-constexpr int64_t kWeightsPerThread = 1 << 18, kValuesPerThread = 1 << 15;
-// The usual width of a streamed block.
-constexpr int64_t kStreamCols = kMaxStreamCols / 2;
-
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
-
-bool HasWholeSums(const Problem& p) { return p.integer && !p.levels; }
+// Below about this many values of x a thread, waking another costs more than it saves.
+constexpr int64_t kValuesPerThread = 1 << 15;
 
 // A task for each row of x, or tile of rows.
 Stage RowTasks(int64_t rows, int64_t length) {
@@ -58,98 +52,6 @@ Problem Nth(Problem p, int64_t index) {
   return p;
 }
 
-// An Intel core fetches beyond the end of a run, which matters where multiplying is quick.
-bool WantsLongRuns(const Kernel& kernel, const Problem& p) {
-  return HasWholeSums(p) && p.fetching.by_pages && p.m <= kernel.cut_rows_by_pages;
-}
-
-// Long runs of a row read faster, but 4-bit codes measured best with half the columns.
-int64_t StripCols(const Kernel& kernel, const Problem& p) {
-  if (p.transposed) return kMaxPanelCols * 2;
-  if (WantsLongRuns(kernel, p) && p.m <= 16) return kMaxStripCols * 3 / 2;
-  return kMaxStripCols / (p.levels || p.m > kFewRows ? 2 : 1);
-}
-
-// The widest block of a (k, n) weight that is streamed.
-int64_t StreamCols(const Problem& p) {
-  if (p.fetching.by_pages && p.m <= 1 + p.integer) return kMaxStreamCols;
-  if (p.fetching.into_first && !p.levels && (p.integer || p.m <= 2)) return kMaxStreamCols;
-  // Elsewhere a stream of bytes does so little else that its sums must fit the first cache.
-  return kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
-}
-
-// Eight rows of about a page, or shorter ones that lie apart, are fetched best as they are read.
-// They also halve the loads and stores of sums, which with more arithmetic pays at less width.
-bool IsReadAlong(const Problem& p, int64_t cols) {
-  const bool apart = cols < p.n;
-  if (cols < (p.m > 1 + p.integer ? kAlongLead : apart ? 1024 : 3072)) return false;
-  // Zen 5 fetches the shorter whole rows faster in the order of memory.
-  return p.fetching.by_pages || (p.fetching.into_first && (apart || p.m > 2 || p.n > kStreamCols));
-}
-
-// Zen 3 streams best in the order of memory, unless rows lie apart or there is little to multiply.
-bool IsStreamedByPages(const Problem& p, int64_t cols) {
-  if (!p.fetching.early_zen || p.m > kStreamRows) return false;
-  const bool light = HasWholeSums(p) && p.m == 1;
-  return p.transposed ? light && p.k >= 3072 : light || cols < p.n;
-}
-
-// A (k, n) weight is read fastest in whole rows, so for a few rows of x it is cut along k.
-int64_t PartsFor(const Kernel& kernel, const Problem& p, int64_t work, int64_t threads) {
-  if (p.m <= kStreamRows) {
-    const int64_t most =
-        std::min({p.k / 192, CeilDiv(8, CeilDiv(p.n, kStreamCols)), work / kWeightsPerThread});
-    int64_t parts = 1;
-    while (2 * parts <= most) parts *= 2;  // An odd part would keep the other threads waiting.
-    // Float sums must be the same for any number of threads, so their cuts follow the shape alone.
-    return HasWholeSums(p) ? std::min(parts, threads) : parts;
-  }
-  // Strips are cut only where the threads would otherwise get narrow blocks, and each part is deep
-  // enough to pay for adding it.
-  if (!WantsLongRuns(kernel, p)) return 1;
-  int64_t parts = std::min(threads / CeilDiv(p.n, StripCols(kernel, p)), p.k / (64 * p.m));
-  while (parts > 1 && threads % parts) --parts;
-  return std::max<int64_t>(parts, 1);
-}
-
-// A narrow weight has too few columns to share out, and costs little to unpack again.
-int64_t RowBlocksFor(const Problem& p, int64_t batch, int64_t threads) {
-  const int64_t least = CeilDiv(p.m, kMaxRows);
-  if (p.few || p.n > std::min(p.m, 4 * kMaxPanelCols)) return least;
-  return std::clamp(p.m / (kFewRows / 2), least, RoundUp(least, CeilDiv(threads, batch)));
-}
-
-// How a batch of products is cut into blocks, and a block's columns into pieces: a task each.
-struct Tiling {
-  int64_t threads, rows, row_blocks, depth, parts, cols, col_blocks, piece, pieces, tasks;
-
-  Tiling(const Kernel& kernel, const Problem& p, int64_t batch, int64_t most_threads) {
-    const int64_t work = batch * p.k * p.n * CeilDiv(p.m, kStreamRows);
-    threads = std::clamp<int64_t>(work / kWeightsPerThread, 1, most_threads);
-    // A tile has six rows, or kPreparedRows.
-    rows = RoundUp(CeilDiv(p.m, RowBlocksFor(p, batch, threads)), 3 * kPreparedRows);
-    row_blocks = CeilDiv(p.m, rows);
-
-    const int64_t wanted = batch == 1 && !p.transposed ? PartsFor(kernel, p, work, threads) : 1;
-    depth = RoundUp(CeilDiv(p.k, wanted), 32), parts = CeilDiv(p.k, depth);
-
-    const bool by_rows = p.m <= kStreamRows && !p.transposed;
-    const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
-    const int64_t widest = by_rows ? StreamCols(p) : p.few ? StripCols(kernel, p) : panel;
-    const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
-    cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
-    col_blocks = CeilDiv(p.n, cols);
-
-    // A block stays whole if it is small, or needs its width to read fast, as all in parts do.
-    const bool divisible = p.transposed || p.m > kFewRows;
-    const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
-    pieces = divisible ? std::clamp<int64_t>(std::min(cols / kColumnUnit, worth), 1, 4) : 1;
-    piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
-    tasks = others * col_blocks * pieces;
-    threads = std::min(threads, tasks);
-  }
-};
-
 // Panels read whole quads of floats as they lie. Strips would find their rows in one cache set.
 bool IsReadInPlace(const Problem& p) {
   return !p.few && !p.integer && p.x_type == Type::kFloat32 && p.k % (p.levels ? 8 : 4) == 0;
@@ -159,7 +61,6 @@ bool IsReadInPlace(const Problem& p) {
 void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
   p.along = IsReadAlong(p, std::min(t.cols, p.n));
-  p.fetching.by_pages |= IsStreamedByPages(p, t.cols);
   const int64_t prepared = IsReadInPlace(p) ? 0 : p.shares_x ? 1 : batch;
   const int64_t words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
@@ -169,7 +70,6 @@ void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& p
   const bool quantizes = p.integer && p.x_type != Type::kInt8;
   const std::unique_ptr<float[]> row_scales(quantizes ? new float[prepared * p.m] : nullptr);
   p.row_scales = row_scales.get();
-  const auto finish = HasWholeSums(p) ? &Parts::Finish<int32_t> : &Parts::Finish<float>;
 
   const int64_t tiles = CeilDiv(p.m, kPreparedRows), tile_values = CeilDiv(p.m * p.k, tiles);
   const auto prepare = [&](int64_t tile, int64_t end, bool crowded) {
@@ -183,19 +83,31 @@ void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& p
     }
     return rests;
   };
-  const auto multiply = [&](int64_t task, int64_t count, bool crowded) {
-    const auto digit = [&task](int64_t base) { return std::exchange(task, task / base) % base; };
-    const int64_t within = digit(t.pieces) * t.piece, col = digit(t.col_blocks) * t.cols + within;
+  std::optional<Handovers> handovers;
+  if (t.stretch) handovers.emplace(t.tasks, t.stretch, t.narrowest);
+  const auto block_of = [&](int64_t task, int64_t count) {
+    const auto [col, within, row, part, product] = t.PlaceOf(task);
     const int64_t cols = std::min({count * t.piece, t.cols - within, p.n - col});
-    if (cols <= 0) return;
-    const int64_t row = digit(t.row_blocks) * t.rows, rows = std::min(t.rows, p.m - row);
-    const int64_t part = digit(t.parts), k = part * t.depth;
-    Problem own = Nth(p, task);
-    own.crowded = crowded;
-    void* out = part ? parts.Sums(part) : own.out;
-    const Block block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
-    kernel.multiply(own, block, Scratch());
-    if (t.parts > 1) (parts.*finish)(own, part, col / t.cols, block);
+    const int64_t rows = std::min(t.rows, p.m - row), k = part * t.depth;
+    void* out = part ? parts.Sums(part) : Nth(p, product).out;
+    return Block{row, rows, col, cols, k, std::min(t.depth, p.k - k), out};
+  };
+  const auto finish = [&](int64_t task) {
+    if (t.parts == 1) return;
+    const Tiling::Place at = t.PlaceOf(task);
+    const auto add_up = HasWholeSums(p) ? &Parts::Finish<int32_t> : &Parts::Finish<float>;
+    (parts.*add_up)(p, at.part, at.col / t.cols, block_of(task, 1));
+  };
+  const auto multiply = [&](int64_t first, int64_t count, bool crowded) {
+    const auto add = [&](int64_t task, const Block& block) {
+      Problem own = Nth(p, t.PlaceOf(task).product);
+      own.crowded = crowded;
+      own.fetching.by_pages |= IsStreamedByPages(p, block.cols);
+      kernel.multiply(own, block, Scratch());
+    };
+    const Block block = block_of(first, count);
+    if (handovers) return handovers->Run(first, block, Scratch(), add, finish);
+    if (block.cols > 0) add(first, block), finish(first);
   };
   // The rows are prepared, and again if they turn out to be crowded; then they are multiplied.
   const Stage each_tile = RowTasks(prepared * tiles, tile_values);

@@ -12,10 +12,11 @@ struct Streams : Operands<Isa, A> {
   using Base::arithmetic_, Base::x_, Base::parameters_, Base::w_, Base::scratch_, Base::rows_,
       Base::col_, Base::cols_, Base::first_, Base::end_, Base::span_, Base::bytes_, Base::n_,
       Base::w_stride_, Base::groups_, Base::quad_shift_, Base::transposed_, Base::fetching_,
-      Base::results_, Base::Splat, Base::Unscramble;
+      Base::opens_, Base::closes_, Base::results_, Base::Splat, Base::Unscramble, Base::Readable;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
   using Quarters = typename Isa::Quarters;
+  using Ahead = Prefetcher<kBytes / 16>;
   // How far prefetching runs ahead of a stream, at least, and the columns in one of its chunks.
   static constexpr int64_t kAhead = 8192, kChunk = 1024;
 
@@ -29,7 +30,7 @@ struct Streams : Operands<Isa, A> {
   void Run(int64_t m, bool along) const {
     static_assert(kStreamRows == 4);
     if constexpr (kPlanes == 1) {
-      if (m > kStreamRows) return StreamDots<4, true>();
+      if (m > kStreamRows) return StreamDots<4, false, true>();
     }
     m == 1   ? Stream<1>(along)
     : m == 2 ? Stream<2>(along)
@@ -37,14 +38,17 @@ struct Streams : Operands<Isa, A> {
              : Stream<4>(along);
   }
 
-  template <int M>
+  template <int M, bool kFlips = false>
   void Stream(bool along) const {
-    if (transposed_) return StreamDots<M>();
+    if constexpr (InOrder<A>(M) && !kFlips) {
+      if (arithmetic_.flip) return Stream<M, true>(along);
+    }
+    if (transposed_) return StreamDots<M, kFlips>();
     // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
-      if (along) return StreamRows<M, 2>();
+      if (along) return StreamRows<M, 2, kFlips && InOrder<A>(2 * M)>();
     }
-    StreamRows<M>();
+    StreamRows<M, 1, kFlips>();
   }
 
   static JQ_INLINE auto SumLanes(Total v) {
@@ -55,8 +59,14 @@ struct Streams : Operands<Isa, A> {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
   }
 
+  // The ith kLanes codes from `w` on.
+  template <bool kFlips>
+  static JQ_INLINE Vec Widen(const uint8_t* w, int i, int64_t valid) {
+    return A::template Widen<kFlips>(LoadUpTo<Quarters>(w + i * kLanes, valid - i * kLanes));
+  }
+
   // A few rows times an (n, k) weight: dot products along the weight's rows.
-  template <int M, bool kPasses = false>
+  template <int M, bool kFlips, bool kPasses = false>
   void StreamDots() const {
     constexpr int kAtOnce = kPasses ? 6 : M <= 2 ? 4 : 2;
     // Each vector of kAtOnce rows fetches its share of what comes next. Passes have enough to
@@ -99,11 +109,7 @@ struct Streams : Operands<Isa, A> {
             const uint8_t* w = d.w_ + (col + own) * d.w_stride_ + v * kBytes;
             Vec planes[kPlanes];
             if constexpr (InOrder<A>(M)) {
-              d.arithmetic_.Widen(
-                  [&](int p) __attribute__((always_inline)) {
-                    return LoadUpTo<Quarters>(w + p * kLanes, valid - p * kLanes);
-                  },
-                  planes);
+              JQ_UNROLL for (int p = 0; p < kPlanes; ++p) planes[p] = Widen<kFlips>(w, p, valid);
             } else {
               d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
             }
@@ -146,82 +152,105 @@ struct Streams : Operands<Isa, A> {
 
   // A few rows times a (k, n) weight: kQuads times four of its rows are added to sums in the cache.
   // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
-  template <int M, int kQuads = 1>
+  template <int M, int kQuads, bool kFlips>
   void StreamRows() const {
     static_assert(kQuads == 1 || !A::kGrouped);
-    constexpr bool kInOrder = InOrder<A>(M * kQuads);
-    const Streams d = *this;
     const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
     Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
-    std::memset(totals, 0, (vecs + A::kGrouped * kChunk / kLanes * M) * kBytes);
+    if (opens_) std::memset(totals, 0, vecs * kBytes);
+    if (A::kGrouped) std::memset(sums, 0, kChunk / kLanes * M * kBytes);
     const int64_t lead = Max(4 * span_, CeilDiv(kAhead, cols_));
-    Prefetcher<kBytes / 16> ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_,
-                                  fetching_);
-    for (int64_t first = d.first_; first < d.end_; first += kQuads * d.span_) {
-      const int64_t end = Min(first + d.span_, d.end_);
-      for (int64_t start = 0; start < d.cols_; start += chunk) {
-        const int64_t stop = Min(start + chunk, d.cols_);
-        for (int64_t q = first; q < end; ++q) {
-          constexpr int kSteps = kQuads * kPlanes;
-          Vec x[M][kSteps];
-          JQ_UNROLL for (int i = 0; i < M * kSteps; ++i) {
-            x[i / kSteps][i % kSteps] = Splat(d.x_.Planes(i / kSteps) + q * kPlanes + i % kSteps);
-          }
-          Vec* slot = sums;
-          // Rows past the end meet zeros of x.
-          const uint8_t* w[4 * kQuads];
-          JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) w[i] =
-              d.w_ + Min(4 * q + i, d.bytes_ - 1) * d.w_stride_;
-          auto accumulate = [&](int64_t col, int64_t valid) __attribute__((always_inline)) {
-            if constexpr (kQuads == 1) {
-              ahead.template Next<true>();
-            } else if (kBytes == 64 || col % 64 == 0) {
-              PrefetchAlong<4 * kQuads>(w, col, d.cols_, d.w_stride_);
-            }
-            Ints quads[kQuads][4];
-            if constexpr (!kInOrder) {
-              JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
-                quads[i / 4][i % 4] = LoadUpTo<Ints>(w[i] + col, valid);
-              }
-              JQ_UNROLL for (int i = 0; i < kQuads; ++i) Isa::InterleaveBytes(quads[i]);
-            }
-            JQ_UNROLL for (int j = 0; j < 4; ++j) {
-              Vec planes[kSteps];
-              JQ_UNROLL for (int i = 0; i < kQuads; ++i) {
-                if constexpr (kInOrder) {
-                  d.arithmetic_.Widen(
-                      [&](int p) __attribute__((always_inline)) {
-                        return LoadUpTo<Quarters>(w[4 * i + p] + col + j * kLanes,
-                                                  valid - j * kLanes);
-                      },
-                      planes + i * kPlanes);
-                } else {
-                  d.arithmetic_.Spread(quads[i][j], planes + i * kPlanes);
-                }
-              }
-              JQ_UNROLL for (int m = 0; m < M; ++m) {
-                Vec sum = slot[4 * m + j];
-                JQ_UNROLL for (int p = 0; p < kSteps; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
-                slot[4 * m + j] = sum;
-              }
-            }
-            slot += 4 * M;
-          };
-          int64_t col = start;
-          for (; col + kBytes <= stop; col += kBytes) accumulate(col, kBytes);
-          if (col < stop) accumulate(col, d.Readable(w[4 * kQuads - 1] + col));
+    Ahead ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_, fetching_);
+    // Before this quad, no read can pass the end of the weight.
+    const int64_t spare = Readable(w_) - CeilDiv(cols_, kBytes) * kBytes;
+    const int64_t safe = spare < 0 ? 0 : (spare / w_stride_ + 1) / (4 * kQuads) * kQuads;
+    const int64_t span = A::kGrouped ? span_ : end_ - first_;
+    for (int64_t first = first_; first < end_; first += span) {
+      const int64_t end = Min(first + span, end_), edge = Max(first, Min(safe, end));
+      for (int64_t start = 0; start < cols_; start += chunk) {
+        const int64_t stop = Min(start + chunk, cols_);
+        AddRows<M, kQuads, kFlips, true>(first, edge, start, stop, sums, ahead);
+        if (edge < end) AddRows<M, kQuads, kFlips, false>(edge, end, start, stop, sums, ahead);
+        if constexpr (A::kGrouped) {
+          ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
         }
-        if constexpr (A::kGrouped)
-          d.ScaleSums<M>(first, end, start, stop, sums, totals + start / kLanes * M);
       }
     }
-    for (int64_t col = 0; col < cols_; col += kBytes) {
+    for (int64_t col = 0; closes_ && col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
-        if constexpr (!A::kGrouped && !kInOrder) Unscramble(totals);
+        if constexpr (!A::kGrouped && !InOrder<A>(M * kQuads)) Unscramble(totals);
         const auto results = results_[m];
         for (int j = 0; j < 4; ++j)
           results.Write(col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+      }
+    }
+  }
+
+  // Quads `first` to `end` of columns `start` to `stop`. With kWhole no read is checked, so that
+  // the loop calls nothing, and x stays in registers.
+  template <int M, int kQuads, bool kFlips, bool kWhole>
+  JQ_OUTLINE void AddRows(int64_t first, int64_t end, int64_t start, int64_t stop, Vec* sums,
+                          Ahead& next) const {
+    constexpr int kSteps = kQuads * kPlanes;
+    const Streams d = *this;
+    Ahead ahead = next;
+    for (int64_t q = first; q < end; q += kQuads) {
+      Vec x[M][kSteps];
+      JQ_UNROLL for (int i = 0; i < M * kSteps; ++i) {
+        x[i / kSteps][i % kSteps] = Splat(d.x_.Planes(i / kSteps) + q * kPlanes + i % kSteps);
+      }
+      Vec* slot = sums;
+      for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
+        if constexpr (kQuads == 1) ahead.template Next<true>();
+        const uint8_t* w = d.w_ + 4 * q * d.w_stride_ + col;
+        const int64_t lead = LeadAlong(4 * kQuads, col, d.cols_, d.w_stride_);
+        // Moves on to row i, and gives the bytes there that may be read.
+        const auto visit = [&](int i) __attribute__((always_inline)) {
+          // Rows past the end meet zeros of x.
+          if (i && (kWhole || 4 * q + i < d.bytes_)) w += d.w_stride_;
+          asm("" : "+r"(w));  // Or GCC keeps a pointer for each row, and runs out of registers.
+          if (kQuads > 1) Prefetch<true>(Address(w) + lead);
+          return kWhole ? kBytes : d.Readable(w);
+        };
+        if constexpr (InOrder<A>(M * kQuads)) {
+          Vec own[4 * M];
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) own[i] = slot[i];
+          JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+            const int64_t valid = visit(i);
+            JQ_UNROLL for (int j = 0; j < 4; ++j) {
+              const Vec plane = Widen<kFlips>(w, j, valid);
+              JQ_UNROLL for (int m = 0; m < M; ++m) {
+                own[4 * m + j] = A::Mac(own[4 * m + j], plane, x[m][i]);
+              }
+            }
+          }
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = own[i];
+        } else {
+          Ints quads[kQuads][4];
+          JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+            const int64_t valid = visit(i);
+            quads[i / 4][i % 4] = LoadUpTo<Ints>(w, valid);
+          }
+          d.AddQuads<M, kQuads>(quads, x, slot);
+        }
+      }
+    }
+    next = ahead;
+  }
+
+  // `rows` are as they lie in the weight.
+  template <int M, int kQuads>
+  JQ_INLINE void AddQuads(Ints rows[kQuads][4], const Vec x[M][kQuads * kPlanes], Vec* sums) const {
+    JQ_UNROLL for (int i = 0; i < kQuads; ++i) Isa::InterleaveBytes(rows[i]);
+    JQ_UNROLL for (int j = 0; j < 4; ++j) {
+      Vec planes[kQuads * kPlanes];
+      JQ_UNROLL for (int i = 0; i < kQuads; ++i)
+          arithmetic_.Spread(rows[i][j], planes + i * kPlanes);
+      JQ_UNROLL for (int m = 0; m < M; ++m) {
+        Vec sum = sums[4 * m + j];
+        JQ_UNROLL for (int p = 0; p < kQuads * kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
+        sums[4 * m + j] = sum;
       }
     }
   }

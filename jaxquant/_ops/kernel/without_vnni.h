@@ -26,7 +26,7 @@ struct WithoutVnni : Vectors {
   static JQ_INLINE Ints Mac(Ints sum, Ints w, Ints x) {
     // As intrinsics, GCC hoists the products above the additions and spills the sums.
     Ints product;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "vm"(x));
     return sum;
   }
 
@@ -40,18 +40,16 @@ struct WithoutVnni : Vectors {
   }
 
   // Two steps of it, with one widening.
-  static JQ_INLINE Ints StartPair(Ints w, Ints x) {
-    Ints pair;
-    asm("vpmaddubsw %2, %1, %0" : "=v"(pair) : "v"(w), "v"(x));
-    return pair;
-  }
-  static JQ_INLINE Ints EndPair(Ints sum, Ints pair, Ints w, Ints x) {
-    pair = MacSmall(pair, w, x);
-    asm("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "+v"(pair) : "m"(kOnes));
+  static JQ_INLINE Ints AddPair(Ints sum, Ints w0, Ints x0, Ints w1, Ints x1) {
+    Ints a, b;
+    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
+        "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(a), "=&v"(b)
+        : "v"(w0), "v"(x0), "v"(w1), "v"(x1), "v"(kOnes));
     return sum;
   }
 
-  // Both, for two vectors of columns. The compiler's order is slower on Zen 3.
+  // The same for two vectors of columns, in the order and the few registers that suit Zen 3.
   static JQ_INLINE void AddPairs(Ints sums[2], const Ints w[2][2], const uint32_t x[2]) {
     Ints a, b, c, d;
     asm("vpbroadcastd %10, %3\n\tvpbroadcastd %11, %5\n\t"
