@@ -105,8 +105,8 @@ class Table(Format):
 
     def round(self, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         # One more level at each end stands for whatever must be clipped.
-        levels = np.array(self.levels, np.float32)
-        levels = np.pad(levels, 1, "reflect", reflect_type="odd").tolist()
+        table = np.array(self.levels, np.float32)
+        levels = np.pad(table, 1, "reflect", reflect_type="odd").tolist()
         out = jnp.where(jnp.isnan(x), x, levels[0])
         for below, above in itertools.pairwise(levels):
             up = x > (below + above) / 2 if noise is None else x - below > noise * (above - below)

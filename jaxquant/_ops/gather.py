@@ -62,8 +62,8 @@ def gather(
 
 
 def _per_index(items: list[int], indices: jax.Array) -> jax.Array | np.ndarray:
-    make = np.array if are_known(*items) else jnp.array
-    return make(items, indices.dtype).reshape((1,) * (indices.ndim - 1) + (-1,))
+    row = np.array(items, indices.dtype) if are_known(*items) else jnp.array(items, indices.dtype)
+    return row.reshape((1,) * (indices.ndim - 1) + (-1,))
 
 
 @layout.moves_extras
