@@ -22,7 +22,17 @@ using namespace jaxquant;
 
 static std::mt19937 chance;
 constexpr Fetching kPlain{}, kIntel{true, false}, kZen3{false, false, true}, kZen5{false, true};
-constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen3, kZen5};
+constexpr Fetching kZen1{false, false, false, true};
+constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen1, kZen3, kZen5};
+
+constexpr bool operator==(Fetching a, Fetching b) {
+  return a.by_pages == b.by_pages && a.into_first == b.into_first && a.zen3 == b.zen3 &&
+         a.past_caches == b.past_caches;
+}
+// The five generations of EPYC, and what came before them.
+static_assert(FetchingOfAmd(0x800f12, false) == kZen1 && FetchingOfAmd(0x830f10, false) == kZen3);
+static_assert(FetchingOfAmd(0xa00f11, false) == kZen3 && FetchingOfAmd(0xa10f11, true) == kPlain);
+static_assert(FetchingOfAmd(0xb00f21, true) == kZen5 && FetchingOfAmd(0x660f01, false) == kPlain);
 
 // Writes `value`, which `type` holds exactly, and is a power of two if that is float16.
 static void Put(std::vector<char>& to, Type type, float value) {
@@ -52,7 +62,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.shares_x = chance() % 2;
   p.is_unsigned = chance() % 2, p.w_stride = transposed ? bytes : n;
-  p.fetching = fetching.value_or(kFetchings[chance() % 4]);
+  p.fetching = fetching.value_or(kFetchings[chance() % std::size(kFetchings)]);
   p.x_type = integer && chance() % 2 ? Type::kInt8
              : chance() % 2          ? Type::kFloat32
                                      : Type::kBfloat16;
@@ -219,6 +229,7 @@ int main(int, char** arguments) {
   check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
   check(5, 519, 1024, kZen3, 1), check(10, 263, 1157, kZen3, 1);
   check(3, 21, 4211, kZen3);
+  check(1, 13, 8192, kZen1, 1), check(4, 9, 8263, kZen1, 1);  // Its streams are wide too.
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);

@@ -1,6 +1,7 @@
 // Which kernel this CPU runs, and how it fetches.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 
@@ -81,19 +82,42 @@ inline const Kernel& ForProblem(const Kernels& kernels, const Problem& p) {
   return *kernels.integers;
 }
 
+// `version` is what CPUID's first leaf gives. Zen 2 shares Zen 1's family, and Zen 4 Zen 3's.
+constexpr Fetching FetchingOfAmd(unsigned version, bool has_avx512) {
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  const unsigned model = (version >> 4 & 0xf) | (version >> 12 & 0xf0);
+  Fetching how{};
+  if (family >= 0x1a) {
+    how.into_first = true;
+  } else if (family == 0x17 && model < 0x30) {
+    how.past_caches = true;
+  } else {
+    how.zen3 = family >= 0x17 && !has_avx512;
+  }
+  return how;
+}
+
 inline Fetching BestFetching() {
 #if defined(__x86_64__)
-  constexpr unsigned kZen5 = 0x1a;
+  if (!__builtin_cpu_is("amd")) return {__builtin_cpu_is("intel") != 0};
   unsigned version = 0, unused;
   __get_cpuid(1, &version, &unused, &unused, &unused);
-  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
-  const bool amd = __builtin_cpu_is("amd");
-  // Zen 4 shares Zen 3's family, but has AVX-512.
-  return {__builtin_cpu_is("intel") != 0, amd && family >= kZen5,
-          amd && family < kZen5 && !__builtin_cpu_supports("avx512f")};
+  return FetchingOfAmd(version, __builtin_cpu_supports("avx512f"));
 #else
   return {};
 #endif
+}
+
+inline Fetching FetchingFor(const Problem& p, int64_t batch, int64_t threads) {
+  static const Fetching best = BestFetching();
+  // A smaller weight might stay for its next use: Zen 1 has 2 MB a core, shared among four.
+  const int64_t bytes = batch * p.k * p.n / (p.levels ? 2 : 1);
+  const bool large = bytes >= std::max<int64_t>(threads, 4) << 21;
+  // A line that is fetched too far ahead leaves the first cache unread, and is then in none.
+  const bool near = p.transposed ? p.w_stride <= 8192 : !p.levels;
+  Fetching how = best;
+  how.past_caches &= large && near;
+  return how;
 }
 
 }  // namespace jaxquant

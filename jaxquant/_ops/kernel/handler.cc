@@ -63,8 +63,6 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   p.shares_x = xs[0] == 1;
   p.integer = quantize || p.x_type == Type::kInt8;
   p.transposed = transposed, p.is_unsigned = is_unsigned;
-  static const Fetching fetching = BestFetching();
-  p.fetching = fetching;
   p.levels = nibbles ? levels.begin() : nullptr;
   p.group_shift = group_shift, p.groups = ((p.k - 1) >> group_shift) + 1;
   const bool given = p.x_type == Type::kInt8,
@@ -103,6 +101,7 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
     return Refusal("grouped uint8 codes need zero points");
   }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
+  p.fetching = FetchingFor(p, os[0], pool.num_threads());
   MultiplyAll(ForProblem(*kernels, p), p, os[0], PoolOf(pool));
   return ffi::Error::Success();
 }

@@ -15,8 +15,11 @@ struct Fetching {
   bool by_pages;
   // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
   bool into_first;
-  // Zen 3 and earlier, which need pages side by side only at times, and have their own panels.
-  bool early_zen;
+  // Zen 2 and 3, which need pages side by side only at times, and have their own panels.
+  bool zen3;
+  // Into the first cache and no other, in streams. Zen 1's last cache is so small that one weight
+  // would push the caller's own code and data out of it.
+  bool past_caches;
 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.

@@ -8,10 +8,11 @@ namespace {
 
 JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Into the second cache, unless kFirst.
-template <bool kFirst = false>
+enum Locality { kPastCaches = 0, kSecondCache = 2, kFirstCache = 3 };
+
+template <Locality kLocality = kSecondCache>
 JQ_INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kFirst ? 3 : 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
 // Walks over rows of `width` bytes, starting `lead` bytes after `base`. Each call fetches kLines
@@ -27,7 +28,11 @@ class Prefetcher {
  public:
   Prefetcher(const uint8_t* base, int64_t lead, int64_t width, int64_t stride, Fetching how,
              int64_t pace = 64 * kLines)
-      : width_(width), stride_(stride), pace_(pace), into_first_(how.into_first) {
+      : width_(width),
+        stride_(stride),
+        pace_(pace),
+        into_first_(how.into_first),
+        past_caches_(how.past_caches) {
     if (how.by_pages && width >= stride) width_ = stride_ = kPage;
     by_pages_ = how.by_pages && width_ > kMaxPanelCols;
     at_ = Address(base) + (by_pages_ ? Max(lead, kWays * stride_) : lead);
@@ -35,11 +40,14 @@ class Prefetcher {
     end_ = at_ + (by_pages_ ? kWays * stride_ : width_);
   }
 
-  // Fetching by pages is faster still into the first cache, if the caller can spare that.
+  // kSpare says that the caller can spare the first cache. Fetching by pages is faster still into
+  // that, and fetching past the others needs it.
   template <bool kSpare = false>
   JQ_INLINE void Next() {
     if (into_first_ | (kSpare && by_pages_)) {
-      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<true>(at_ + 64 * i);
+      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<kFirstCache>(at_ + 64 * i);
+    } else if (kSpare && past_caches_) {
+      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<kPastCaches>(at_ + 64 * i);
     } else {
       JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch(at_ + 64 * i);
     }
@@ -75,7 +83,7 @@ class Prefetcher {
 
   uintptr_t at_, end_;
   int64_t step_, column_ = 0, due_ = 0, width_, stride_, pace_;
-  bool into_first_, by_pages_;
+  bool into_first_, past_caches_, by_pages_;
 };
 
 // How far ahead to fetch `rows` rows that are read side by side, at `col`: kAlongLead bytes further

@@ -84,8 +84,10 @@ struct Streams : Operands<Isa, A> {
       last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
     }
     const int64_t size = cols_ * w_stride_;  // The block's rows are contiguous.
-    Prefetcher<kLines> ahead(w_, Max(kAtOnce * w_stride_, kAhead), size, size,
-                             {fetching_.by_pages && !kPasses, fetching_.into_first}, pace);
+    Fetching how = fetching_;
+    how.by_pages &= !kPasses;
+    const int64_t lead = Max(kAtOnce * w_stride_, how.past_caches ? kAhead / 2 : kAhead);
+    Prefetcher<kLines> ahead(w_, lead, size, size, how, pace);
     for (int64_t col = 0, owed = 0; col < d.cols_; col += kAtOnce) {
       const int64_t count = Min(kAtOnce, d.cols_ - col);
       if constexpr (A::kGrouped) {
@@ -210,7 +212,7 @@ struct Streams : Operands<Isa, A> {
           // Rows past the end meet zeros of x.
           if (i && (kWhole || 4 * q + i < d.bytes_)) w += d.w_stride_;
           asm("" : "+r"(w));  // Or GCC keeps a pointer for each row, and runs out of registers.
-          if (kQuads > 1) Prefetch<true>(Address(w) + lead);
+          if (kQuads > 1) Prefetch<kFirstCache>(Address(w) + lead);
           return kWhole ? kBytes : d.Readable(w);
         };
         if constexpr (InOrder<A>(M * kQuads)) {

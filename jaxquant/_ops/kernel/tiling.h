@@ -36,6 +36,7 @@ int64_t StripCols(const Kernel& kernel, const Problem& p) {
 int64_t StreamCols(const Problem& p) {
   if (p.fetching.by_pages && p.m <= 1 + p.integer) return kMaxStreamCols;
   if (p.fetching.into_first && !p.levels && (p.integer || p.m <= 2)) return kMaxStreamCols;
+  if (p.fetching.past_caches) return kMaxStreamCols;
   // Elsewhere a stream of bytes does so little else that its sums must fit the first cache.
   return kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
 }
@@ -51,7 +52,7 @@ bool IsReadAlong(const Problem& p, int64_t cols) {
 
 // Zen 3 streams best in the order of memory, unless rows lie apart or there is little to multiply.
 bool IsStreamedByPages(const Problem& p, int64_t cols) {
-  if (!p.fetching.early_zen || p.m > kStreamRows) return false;
+  if (!p.fetching.zen3 || p.m > kStreamRows) return false;
   const bool light = HasWholeSums(p) && p.m == 1;
   return p.transposed ? light && p.k >= 3072 : light || cols < p.n;
 }
