@@ -40,35 +40,6 @@ JQ_INLINE typename Isa::Floats ToFloats(typename Isa::Ints v) {
   return __builtin_convertvector((typename Isa::Signed)v, typename Isa::Floats);
 }
 
-// Looks up 4-bit codes one byte of the float at a time, for instruction sets with short permutes.
-template <class Isa>
-struct ByteTable {
-  using Ints = typename Isa::Ints;
-  Ints bytes[4], by_plane;
-
-  explicit ByteTable(const float* levels) {
-    uint8_t table[5][sizeof(Ints)];
-    for (size_t i = 0; i < sizeof(Ints); ++i) {
-      for (int b = 0; b < 4; ++b) table[b][i] = Load<uint32_t>(levels + i % 16) >> 8 * b;
-      table[4][i] = i % 4 * 4 + i % 16 / 4;
-    }
-    std::memcpy(bytes, table, sizeof bytes);
-    by_plane = Load<Ints>(table[4]);
-  }
-
-  JQ_INLINE void Look(Ints quads, typename Isa::Floats out[8]) const {
-    quads = Isa::ShuffleBytes(quads, by_plane);
-    JQ_UNROLL for (int half = 0; half < 2; ++half) {
-      Ints v[4];
-      JQ_UNROLL for (int b = 0; b < 4; ++b) {
-        v[b] = Isa::ShuffleBytes(bytes[b], quads >> 4 * half & 0x0f0f0f0f);
-      }
-      Isa::InterleaveBytes(v);
-      JQ_UNROLL for (int b = 0; b < 4; ++b) out[2 * b + half] = (typename Isa::Floats)v[b];
-    }
-  }
-};
-
 template <class Isa, int kCodesInQuad, bool kHasGroups>
 struct FloatBase {
   using X = float;
@@ -110,9 +81,16 @@ struct FloatBytes : FloatBase<Isa, 4, kHasGroups> {
   }
 };
 
-template <class Isa>
+// Whether all 16 are zero in their low two bytes. Whole numbers and float4 are, but not NF4.
+JQ_INLINE bool AreShort(const float* levels) {
+  uint32_t bits = 0;
+  for (int i = 0; i < 16; ++i) bits |= Load<uint32_t>(levels + i);
+  return (bits & 0xffff) == 0;
+}
+
+template <class Isa, class Table>
 struct FloatNibbles : FloatBase<Isa, 8, true> {
-  typename Isa::Table table;
+  Table table;
   explicit FloatNibbles(const Problem& p) : table(p.levels) {}
 
   static JQ_INLINE typename Isa::Ints Zero(typename Isa::Ints stored) { return stored; }

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "arithmetic.h"
+#include "tables.h"
 
 namespace jaxquant {
 namespace {
@@ -17,6 +17,7 @@ struct Avx2 {
   using Quarters = int64_t;
   using Raw = __m256i;
   using Table = ByteTable<Avx2>;
+  using ShortTable = ShortByteTable<Avx2>;
   static constexpr int kTileVecs = 2;
 
   // For tiles, where GCC would otherwise spill sums. Streams are faster without it.
@@ -38,6 +39,12 @@ struct Avx2 {
   // Within each 16-byte half.
   static JQ_INLINE Ints ShuffleBytes(Ints v, Ints bytes) {
     return (Ints)_mm256_shuffle_epi8((Raw)v, (Raw)bytes);
+  }
+
+  // Two rows of bytes become pairs, within each 16-byte half.
+  static JQ_INLINE void PairBytes(Ints v[2]) {
+    const Raw a = (Raw)v[0], b = (Raw)v[1];
+    v[0] = (Ints)_mm256_unpacklo_epi8(a, b), v[1] = (Ints)_mm256_unpackhi_epi8(a, b);
   }
 
   // Four rows of bytes become quads, within each 16-byte half.

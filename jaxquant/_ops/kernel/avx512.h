@@ -37,12 +37,14 @@ struct Avx512 {
 
   // One vector holds all 16 levels, and a permute reads only the low four bits of a lane.
   struct Table {
+    static constexpr bool kTakesRows = false;
     Floats levels;
     explicit Table(const float* from) : levels(Load<Floats>(from)) {}
     JQ_INLINE void Look(Ints quads, Floats out[8]) const {
       JQ_UNROLL for (int p = 0; p < 8; ++p) out[p] = Permute(levels, quads >> 4 * p);
     }
   };
+  using ShortTable = Table;
 
   static JQ_INLINE void InterleaveBytes(Ints v[4]) {
     const Raw a = _mm512_unpacklo_epi8((Raw)v[0], (Raw)v[1]);

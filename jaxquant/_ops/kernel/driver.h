@@ -16,7 +16,8 @@ auto WithArithmetic(const Problem& p, const Use& use) {
     }
     return use(IntegerBytes<Isa>(p));
   } else {
-    if (p.levels) return use(FloatNibbles<Isa>(p));
+    if (p.levels && AreShort(p.levels)) return use(FloatNibbles<Isa, typename Isa::ShortTable>(p));
+    if (p.levels) return use(FloatNibbles<Isa, typename Isa::Table>(p));
     if (p.scales) return use(FloatBytes<Isa, true>(p));
     return use(FloatBytes<Isa, false>(p));
   }

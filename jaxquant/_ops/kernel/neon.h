@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-#include "arithmetic.h"
+#include "tables.h"
 
 namespace jaxquant {
 namespace {
@@ -16,6 +16,7 @@ struct Neon {
   using Halves = uint64_t;
   using Quarters = uint32_t;
   using Table = ByteTable<Neon>;
+  using ShortTable = ShortByteTable<Neon>;
   static constexpr int kTileVecs = 4;
   static constexpr bool kUnsignedCodes = false, kSaturates = false;
 
@@ -42,6 +43,11 @@ struct Neon {
   }
   static JQ_INLINE Ints ShuffleBytes(Ints v, Ints bytes) {
     return (Ints)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)bytes);
+  }
+
+  static JQ_INLINE void PairBytes(Ints v[2]) {
+    const uint8x16x2_t pairs = vzipq_u8((uint8x16_t)v[0], (uint8x16_t)v[1]);
+    v[0] = (Ints)pairs.val[0], v[1] = (Ints)pairs.val[1];
   }
 
   static JQ_INLINE void InterleaveBytes(Ints v[4]) {

@@ -228,6 +228,14 @@ struct Streams : Operands<Isa, A> {
             }
           }
           JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = own[i];
+        } else if constexpr (LooksUpRows(M)) {
+          Vec own[4 * M];
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) own[i] = slot[i];
+          JQ_UNROLL for (int i = 0; i < 4; ++i) {
+            const int64_t valid = visit(i);
+            d.AddCodes<M>(LoadUpTo<Ints>(w, valid), x, 2 * i, own);
+          }
+          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = own[i];
         } else {
           Ints quads[kQuads][4];
           JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
@@ -239,6 +247,26 @@ struct Streams : Operands<Isa, A> {
       }
     }
     next = ahead;
+  }
+
+  // With more rows of x, the sums would not stay in registers.
+  static constexpr bool LooksUpRows([[maybe_unused]] int m) {
+    if constexpr (kPlanes == 8) return decltype(A::table)::kTakesRows && m <= 2;
+    return false;
+  }
+
+  // One stored row of 4-bit codes, which meets values `at` and `at + 1` of x.
+  template <int M>
+  JQ_INLINE void AddCodes(Ints row, const Vec x[M][kPlanes], int at, Vec sums[4 * M]) const {
+    Vec levels[8];
+    arithmetic_.table.LookRow(row, levels);
+    JQ_UNROLL for (int half = 0; half < 2; ++half) {
+      JQ_UNROLL for (int j = 0; j < 4; ++j) {
+        JQ_UNROLL for (int m = 0; m < M; ++m) {
+          sums[4 * m + j] = A::Mac(sums[4 * m + j], levels[2 * j + half], x[m][at + half]);
+        }
+      }
+    }
   }
 
   // `rows` are as they lie in the weight.
