@@ -173,6 +173,20 @@ def test_grouped_and_four_bit_weights_run_natively(kernel, name, transposed):
     assert_close(fn(q, xs), [layer(decoded(q), x) for x in inputs])
 
 
+@pytest.mark.parametrize(
+    ("format", "group_size"), [("nf4", 64), ("int4", 16), ("int4", None), ("int8", 32)]
+)
+def test_an_infinite_input_keeps_its_sign_without_a_zero_point(kernel, format, group_size):
+    w, x = uneven(70, 41), uneven(5, 70).at[0, 3].set(np.inf)
+    w = w.at[3].set(abs(w).max(0) * np.resize(np.float32([1, -1]), 41))
+    q = jq.quantize(w, jq.Scheme(format, reduce_axis=0, group_size=group_size))
+    turned = jq.quantize(w.T, jq.Scheme(format, reduce_axis=1, group_size=group_size))
+    products = lambda q, turned: [jq.matmul(x[:m], p) for m in (1, 4, 5) for p in (q, turned.T)]
+    for y in jax.jit(products)(q, turned):
+        np.testing.assert_array_equal(y[0], np.resize([np.inf, -np.inf], 41))
+        assert np.isfinite(y[1:]).all()
+
+
 @pytest.mark.parametrize("recipe", ["w8", "w4", "w4a8"])
 def test_bfloat16_inputs_go_straight_to_the_kernel(kernel, recipe):
     layer, x = lambda w, x: x @ w, uneven(6, 96, dtype="bfloat16")

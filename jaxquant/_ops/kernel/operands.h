@@ -131,7 +131,8 @@ class Rows {
         for (int q = 0; q < kQuads; ++q) {
           decltype(x[0] + x[0]) sum = 0;
           JQ_UNROLL for (int i = 0; i < kCodes; ++i) sum += x[kCodes * q + i];
-          Store<float>(Sums(row) + k / kCodes + q, sum);
+          // Only zero points need it, and an infinity times a zero point of 0 would be NaN.
+          Store<float>(Sums(row) + k / kCodes + q, A::kInteger || p.zeros ? sum : 0);
         }
       } else if constexpr (A::kInteger) {
         StartSpans<kMaxSpan>(Span(p), x, Sums(row), k);
