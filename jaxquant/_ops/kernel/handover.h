@@ -74,7 +74,7 @@ class Handovers {
     const int64_t kept = from.block.cols / 2 / kColumnUnit * kColumnUnit;
     to.task = from.task, to.block = from.block;
     to.block.col += kept, to.block.cols -= kept, from.block.cols = kept;
-    const int64_t padded = (to.block.cols + kColumnUnit - 1) / kColumnUnit * kColumnUnit;
+    const int64_t padded = RoundUp(to.block.cols, kColumnUnit);
     const uint32_t* totals = static_cast<uint32_t*>(from.scratch) + kept * to.block.rows;
     std::memcpy(to.scratch, totals, padded * to.block.rows * 4);
     to.given.store(true, std::memory_order_release);

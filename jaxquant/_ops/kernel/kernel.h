@@ -6,6 +6,10 @@
 
 namespace jaxquant {
 
+// Static, so that no instruction set's copy stands in for another's; see arithmetic.h.
+static constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
+
 enum class Type { kNone, kFloat32, kBfloat16, kFloat16, kInt8 };
 
 // How a CPU fetches a weight fastest.

@@ -215,25 +215,21 @@ struct Streams : Operands<Isa, A> {
           if (kQuads > 1) Prefetch<kFirstCache>(Address(w) + lead);
           return kWhole ? kBytes : d.Readable(w);
         };
-        if constexpr (InOrder<A>(M * kQuads)) {
+        if constexpr (InOrder<A>(M * kQuads) || LooksUpRows(M)) {
           Vec own[4 * M];
           JQ_UNROLL for (int i = 0; i < 4 * M; ++i) own[i] = slot[i];
           JQ_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
             const int64_t valid = visit(i);
-            JQ_UNROLL for (int j = 0; j < 4; ++j) {
-              const Vec plane = Widen<kFlips>(w, j, valid);
-              JQ_UNROLL for (int m = 0; m < M; ++m) {
-                own[4 * m + j] = A::Mac(own[4 * m + j], plane, x[m][i]);
+            if constexpr (LooksUpRows(M)) {
+              d.AddCodes<M>(LoadUpTo<Ints>(w, valid), x, 2 * i, own);
+            } else {
+              JQ_UNROLL for (int j = 0; j < 4; ++j) {
+                const Vec plane = Widen<kFlips>(w, j, valid);
+                JQ_UNROLL for (int m = 0; m < M; ++m) {
+                  own[4 * m + j] = A::Mac(own[4 * m + j], plane, x[m][i]);
+                }
               }
             }
-          }
-          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = own[i];
-        } else if constexpr (LooksUpRows(M)) {
-          Vec own[4 * M];
-          JQ_UNROLL for (int i = 0; i < 4 * M; ++i) own[i] = slot[i];
-          JQ_UNROLL for (int i = 0; i < 4; ++i) {
-            const int64_t valid = visit(i);
-            d.AddCodes<M>(LoadUpTo<Ints>(w, valid), x, 2 * i, own);
           }
           JQ_UNROLL for (int i = 0; i < 4 * M; ++i) slot[i] = own[i];
         } else {

@@ -15,9 +15,6 @@ constexpr int64_t kWeightsPerThread = 1 << 18;
 // The usual width of a streamed block.
 constexpr int64_t kStreamCols = kMaxStreamCols / 2;
 
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t RoundUp(int64_t a, int64_t unit) { return CeilDiv(a, unit) * unit; }
-
 bool HasWholeSums(const Problem& p) { return p.integer && !p.levels; }
 
 // An Intel core fetches beyond the end of a run, which matters where multiplying is quick.
