@@ -51,6 +51,17 @@ def test_odd_shapes_agree_with_numpy_and_with_xla(kernel, shape, dtype, transpos
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_tiny_and_huge_float_inputs_are_exact_side_by_side(kernel, rows, transposed):
+    """A stream's sums are 2**24 times too large on their way."""
+    x, w, expected = operands((1, rows, 779, 700), "int8", transposed)
+    layout = portable.Layout(FORMATS["int8"], transposed)
+    for powers in np.resize([-126, 103, 56, 0, 57, -103, 81], (7, rows)):
+        sizes = np.ldexp(np.float32(1), powers)[:, None]
+        np.testing.assert_array_equal(code_dot(x * sizes, w, layout=layout), expected * sizes)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rows", [5, 16, 50])
 def test_sums_at_the_edge_of_16_bits_are_exact(kernel, rows, transposed):
     """Without VNNI, eight neighbours meet in two 16-bit sums, unless they are too large."""

@@ -47,6 +47,16 @@ struct Avx2 {
     v[0] = (Ints)_mm256_unpacklo_epi8(a, b), v[1] = (Ints)_mm256_unpackhi_epi8(a, b);
   }
 
+  // Likewise for 16-bit values, and for 32-bit ones.
+  static JQ_INLINE void PairHalves(Ints& low, Ints& high) {
+    const Raw a = (Raw)low, b = (Raw)high;
+    low = (Ints)_mm256_unpacklo_epi16(a, b), high = (Ints)_mm256_unpackhi_epi16(a, b);
+  }
+  static JQ_INLINE void PairWords(Ints& low, Ints& high) {
+    const Raw a = (Raw)low, b = (Raw)high;
+    low = (Ints)_mm256_unpacklo_epi32(a, b), high = (Ints)_mm256_unpackhi_epi32(a, b);
+  }
+
   // Four rows of bytes become quads, within each 16-byte half.
   static JQ_INLINE void InterleaveBytes(Ints v[4]) {
     const Raw a = _mm256_unpacklo_epi8((Raw)v[0], (Raw)v[1]);

@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "prefetch.h"
 #include "split.h"
+#include "widening.h"
 
 namespace jaxquant {
 namespace {
@@ -25,7 +26,7 @@ JQ_INLINE bool IsStreamed(const Problem& p) {
 // Whether a stream widens the codes in the order of memory, and has no use for quads.
 template <class A>
 constexpr bool InOrder(int64_t m) {
-  return !A::kInteger && !A::kGrouped && m <= 2;
+  return !A::kInteger && !A::kGrouped && !kRaised<A> && m <= 2;
 }
 
 // A prepared row holds its Planes, Sums and Last, in that order. For SplitBytes it has no Sums, and
@@ -51,7 +52,7 @@ class Rows {
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
   // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
-  // What a sum of 8-bit codes starts from.
+  // What an integer sum of 8-bit codes starts from, or the factor of a Raised one.
   JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
   // Of the tile that starts at `row`; see SplitTile.
   JQ_INLINE uint32_t* Masks(int64_t row) const { return masks_ + row * spare_; }
@@ -83,6 +84,9 @@ class Rows {
       uint32_t sum = 0;
       for (int64_t k = 0, end = p.k; k < end; ++k) sum -= x[k];
       *Last(row) = sum * 128 * Isa::kUnsignedCodes;
+    }
+    if constexpr (kRaised<A>) {
+      if (IsStreamed<Isa, A>(p)) Store(Last(row), Raised<Isa>::Prepare(Planes(row), 4 * quads_));
     }
   }
 

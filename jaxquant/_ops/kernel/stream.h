@@ -38,9 +38,10 @@ struct Streams : Operands<Isa, A> {
              : Stream<4>(along);
   }
 
+  // With one or two rows of floats, signed codes have loops of their own, which spare the flip.
   template <int M, bool kFlips = false>
   void Stream(bool along) const {
-    if constexpr (InOrder<A>(M) && !kFlips) {
+    if constexpr (!A::kInteger && !A::kGrouped && M <= 2 && !kFlips) {
       if (arithmetic_.flip) return Stream<M, true>(along);
     }
     if (transposed_) return StreamDots<M, kFlips>();
@@ -63,6 +64,12 @@ struct Streams : Operands<Isa, A> {
   template <bool kFlips>
   static JQ_INLINE Vec Widen(const uint8_t* w, int i, int64_t valid) {
     return A::template Widen<kFlips>(LoadUpTo<Quarters>(w + i * kLanes, valid - i * kLanes));
+  }
+
+  // Byte b of each lane, raised.
+  template <int M, bool kFlips>
+  JQ_INLINE Vec Raise(Ints codes, int b) const {
+    return Raised<Isa>::Byte(kFlips || M > 2 ? codes ^ arithmetic_.flip : codes, b);
   }
 
   // A few rows times an (n, k) weight: dot products along the weight's rows.
@@ -112,6 +119,9 @@ struct Streams : Operands<Isa, A> {
             Vec planes[kPlanes];
             if constexpr (InOrder<A>(M)) {
               JQ_UNROLL for (int p = 0; p < kPlanes; ++p) planes[p] = Widen<kFlips>(w, p, valid);
+            } else if constexpr (kRaised<A>) {
+              const Ints quads = LoadUpTo<Ints>(w, valid);
+              JQ_UNROLL for (int p = 0; p < kPlanes; ++p) planes[p] = d.Raise<M, kFlips>(quads, p);
             } else {
               d.arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
             }
@@ -144,7 +154,9 @@ struct Streams : Operands<Isa, A> {
         }
         JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
           JQ_UNROLL for (int m = 0; m < M; ++m) {
-            if (r < count) Store(d.results_.At(row + m) + col + r, SumLanes(totals[r][m]));
+            auto sum = SumLanes(totals[r][m]);
+            if constexpr (kRaised<A>) sum *= Load<float>(d.x_.Last(m));
+            if (r < count) Store(d.results_.At(row + m) + col + r, sum);
           }
         }
       }
@@ -181,8 +193,10 @@ struct Streams : Operands<Isa, A> {
     }
     for (int64_t col = 0; closes_ && col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
-        if constexpr (!A::kGrouped && !InOrder<A>(M * kQuads)) Unscramble(totals);
         const auto results = results_[m];
+        if constexpr (kRaised<A>) Raised<Isa>::Restore(totals, Load<float>(x_.Last(m)));
+        if constexpr (kPaired<A>) Paired<Isa>::Restore(totals, results.start);
+        if constexpr (!A::kGrouped && !InOrder<A>(M * kQuads)) Unscramble(totals);
         for (int j = 0; j < 4; ++j)
           results.Write(col + j * kLanes, totals[j], cols_ - col - j * kLanes);
       }
@@ -238,7 +252,7 @@ struct Streams : Operands<Isa, A> {
             const int64_t valid = visit(i);
             quads[i / 4][i % 4] = LoadUpTo<Ints>(w, valid);
           }
-          d.AddQuads<M, kQuads>(quads, x, slot);
+          d.AddQuads<M, kQuads, kFlips>(quads, x, slot);
         }
       }
     }
@@ -266,18 +280,31 @@ struct Streams : Operands<Isa, A> {
   }
 
   // `rows` are as they lie in the weight.
-  template <int M, int kQuads>
+  template <int M, int kQuads, bool kFlips>
   JQ_INLINE void AddQuads(Ints rows[kQuads][4], const Vec x[M][kQuads * kPlanes], Vec* sums) const {
-    JQ_UNROLL for (int i = 0; i < kQuads; ++i) Isa::InterleaveBytes(rows[i]);
+    JQ_UNROLL for (int i = 0; i < kQuads; ++i) {
+      if constexpr (kPaired<A>) Paired<Isa>::Gather(rows[i], arithmetic_.flip);
+      if constexpr (!kPaired<A> && !kRaised<A>) Isa::InterleaveBytes(rows[i]);
+    }
     JQ_UNROLL for (int j = 0; j < 4; ++j) {
       Vec planes[kQuads * kPlanes];
-      JQ_UNROLL for (int i = 0; i < kQuads; ++i)
-          arithmetic_.Spread(rows[i][j], planes + i * kPlanes);
+      JQ_UNROLL for (int i = 0; i < kQuads; ++i) {
+        Vec* own = planes + i * kPlanes;
+        if constexpr (kRaised<A>) {
+          JQ_UNROLL for (int p = 0; p < kPlanes; ++p) own[p] = Raise<M, kFlips>(rows[i][p], j);
+        } else if constexpr (kPaired<A>) {
+          JQ_UNROLL for (int p = 0; p < kPlanes; ++p) own[p] = Paired<Isa>::Plane(rows[i], j, p);
+        } else {
+          arithmetic_.Spread(rows[i][j], own);
+        }
+      }
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Vec sum = sums[4 * m + j];
         JQ_UNROLL for (int p = 0; p < kQuads * kPlanes; ++p) sum = A::Mac(sum, planes[p], x[m][p]);
         sums[4 * m + j] = sum;
       }
+      // Or GCC interleaves the sums, which takes a seventh longer on Zen 1.
+      if constexpr (kRaised<A>) asm volatile("");
     }
   }
 
