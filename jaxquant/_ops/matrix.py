@@ -66,8 +66,8 @@ class Matrix(NamedTuple):
             self.stack,
         )
         if stack is not None:
-            # Scales for each column are too small to be worth reading in place.
-            large = 1 if form.is_per_column(scales) else len(weight)
+            # Scales for each channel are too small to be worth reading in place.
+            large = len(weight) if group else 1
             count, wholes = len(stack.values), stack[1 : 1 + large]
             pairs: list[Any] = list(zip(wholes, weight, strict=False))
             if all(len(whole) == count and whole.size == count * one.size for whole, one in pairs):

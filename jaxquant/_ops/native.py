@@ -128,9 +128,11 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
     size, length = layout.group_size or 0, x.shape[2]
     if length > _MAX_CONVERTED:
         return False
-    grouped = (
-        size >= 8 and size.bit_count() == 1 and scales[0].shape[summed - 3] == -(-length // size)
-    )
+    groups = scales[0].shape[summed - 3]
+    if size:
+        grouped = size >= 8 and size.bit_count() == 1 and groups == -(-length // size)
+    else:
+        grouped = groups == 1
     return grouped and scales[0].shape[-summed] == layout.shape(values)[3 - summed]
 
 

@@ -104,7 +104,8 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   }
   float levels[16];
   for (int i = 0; i < 16; ++i) levels[i] = p.is_unsigned || i < 8 ? i : i - 16;
-  if (!integer && chance() % 2) levels[3] = 257;  // Like NF4's, it needs more than two bytes.
+  // Like NF4's, this level needs more than two bytes, and has no zero points.
+  if (!integer && chance() % 2 && !affine) levels[3] = 257;
   std::vector<uint32_t> out(batch * m * n);
   stored_x.shrink_to_fit(), stored_scales.shrink_to_fit();
   p.x = stored_x.data(), p.w = w.data(), p.out = out.data(), p.scales = stored_scales.data();

@@ -198,6 +198,29 @@ def test_an_infinite_input_keeps_its_sign_without_a_zero_point(kernel, format, g
         assert np.isfinite(y[1:]).all()
 
 
+@pytest.mark.parametrize("dtype", ["int4", "int8", "uint8"])
+@pytest.mark.parametrize(("axis", "group_size"), [(0, 16), (0, 64), (0, None), (1, None)])
+def test_blocks_of_zeros_add_nothing_though_their_scale_is_one(kernel, dtype, axis, group_size):
+    w, x = (uneven(448, 40) / 1e6).at[:128].set(0).at[:, 0].set(0), abs(uneven(5, 448))
+    scheme = lambda axis: jq.Scheme(dtype, symmetric=False, reduce_axis=axis, group_size=group_size)
+    q, turned = jq.quantize(w, scheme(axis)), jq.quantize(w.T, scheme(1 - axis))
+
+    def products(q, turned, x):
+        ys = [jq.matmul(x[:m], p) for m in (1, 4, 5) for p in (q, turned.T)]
+        return ys, jax.vjp(lambda x: jq.matmul(x, q), x)[1](x[:, :40])[0]
+
+    ys, gradient = jax.jit(products)(q, turned, x)
+    for y in ys:
+        assert_close(y, decoded(x[: len(y)]) @ decoded(q))
+        np.testing.assert_array_equal(y[:, 0], 0)
+    assert_close(gradient, decoded(x[:, :40]) @ decoded(q).T)
+
+
+def test_a_weight_of_zeros_with_one_zero_point_gives_zeros(kernel):
+    q = jq.quantize(np.zeros((448, 40), np.float32), jq.Scheme("uint8", symmetric=False))
+    np.testing.assert_array_equal(jq.matmul(abs(uneven(3, 448)), q), 0)
+
+
 @pytest.mark.parametrize("recipe", ["w8", "w4", "w4a8"])
 def test_bfloat16_inputs_go_straight_to_the_kernel(kernel, recipe):
     layer, x = lambda w, x: x @ w, uneven(6, 96, dtype="bfloat16")

@@ -34,7 +34,7 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa, kInteger>(p, [&](auto a) {
     using A = decltype(a);
     if constexpr (!A::kSplit) {
-      if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>(p, b, scratch).Run(p.m, p.along);
+      if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>::Run(p, b, scratch);
     }
     Panels<Isa, A>(p, b, scratch).Run(p.few);
   });

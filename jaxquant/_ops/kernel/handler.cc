@@ -36,6 +36,8 @@ bool HoldsBytes(const ffi::AnyBuffer& buffer) {
   return buffer.element_type() == ffi::S8 || buffer.element_type() == ffi::U8;
 }
 
+bool IsWhole(float level) { return level == static_cast<int8_t>(level); }
+
 ffi::Error Refusal(const char* why) {
   return ffi::Error::InvalidArgument(std::string("jaxquant: ") + why);
 }
@@ -99,6 +101,9 @@ ffi::Error Dot(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR0<ffi::S32> l
   }
   if (is_unsigned && !nibbles && p.scales && !p.zeros) {
     return Refusal("grouped uint8 codes need zero points");
+  }
+  if (nibbles && p.zeros && !std::all_of(levels.begin(), levels.end(), IsWhole)) {
+    return Refusal("only integer codes take zero points");
   }
   if (p.integer && p.scales && !nibbles) return Refusal("grouped 8-bit codes need a float input");
   p.fetching = FetchingFor(p, os[0], pool.num_threads());

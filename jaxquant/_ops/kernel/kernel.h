@@ -83,8 +83,8 @@ constexpr int64_t kStreamRows = 4, kFewRows = 48;
 // wider. Only a (k, n) weight may be cut along k: for up to kStreamRows rows, or as many as its
 // Kernel says, which is at most kFewRows.
 constexpr int64_t kMaxRows = 384, kMaxPanelCols = 256, kMaxStripCols = 2048, kMaxStreamCols = 8192;
-// How far ahead a row is fetched when it is read `along` with others.
-constexpr int64_t kAlongLead = 768;
+// How far ahead a stream fetches, at least; and a row that is read `along` with others.
+constexpr int64_t kStreamLead = 8192, kAlongLead = 768;
 // Blocks start at multiples of these, and prepared rows are padded to one.
 constexpr int64_t kColumnUnit = 64, kDepthUnit = 128;
 // Stretches are multiples of these, so that they cut no span of a stream, and no panel.

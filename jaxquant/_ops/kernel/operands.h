@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "prefetch.h"
 #include "split.h"
+#include "tables.h"
 #include "widening.h"
 
 namespace jaxquant {
@@ -50,7 +51,8 @@ class Rows {
   int64_t stride() const { return stride_; }
   // To meet a streamed (n, k) weight, each plane of kLanes quads is kept together.
   JQ_INLINE uint32_t* Planes(int64_t row) const { return words_ + row * stride_; }
-  // When streaming, each quad's sum as a float. Otherwise what each span's sum starts from.
+  // When streaming, the sum of each span as a float, or of each quad for an (n, k) weight.
+  // Otherwise what each span's sum starts from.
   JQ_INLINE uint32_t* Sums(int64_t row) const { return Planes(row) + quads_ * A::kPlanes; }
   // What an integer sum of 8-bit codes starts from, or the factor of a Raised one.
   JQ_INLINE uint32_t* Last(int64_t row) const { return Sums(row) + A::kGrouped * quads_; }
@@ -132,15 +134,27 @@ class Rows {
     }
     if constexpr (A::kGrouped) {
       if (streamed) {
-        for (int q = 0; q < kQuads; ++q) {
-          decltype(x[0] + x[0]) sum = 0;
-          JQ_UNROLL for (int i = 0; i < kCodes; ++i) sum += x[kCodes * q + i];
-          // Only zero points need it, and an infinity times a zero point of 0 would be NaN.
-          Store<float>(Sums(row) + k / kCodes + q, A::kInteger || p.zeros ? sum : 0);
-        }
+        const int64_t run = p.transposed ? kCodes : Span(p);
+        AddUp(p, x, run, Sums(row) + k / run);
       } else if constexpr (A::kInteger) {
         StartSpans<kMaxSpan>(Span(p), x, Sums(row), k);
       }
+    }
+  }
+
+  // The sum of each `run` values, in the order in which a stream adds their products. So codes that
+  // equal a zero point of 0 or a power of two cancel exactly, as those of a group of zeros must:
+  // its scale can be far larger than the others.
+  static JQ_INLINE void AddUp(const Problem& p, const X* __restrict x, int64_t run,
+                              uint32_t* __restrict to) {
+    // Only zero points need it, and an infinity times a zero point of 0 would be NaN.
+    const bool needed = A::kInteger || p.zeros;
+    for (const X* end = x + kDepthUnit; x < end; ++to) {
+      decltype(x[0] + x[0]) sum = 0;
+      for (const X* stop = x + run; x < stop; x += kCodes) {
+        JQ_UNROLL for (int i = 0; i < kCodes; ++i) sum += x[i];
+      }
+      Store<float>(to, needed ? sum : 0);
     }
   }
 
@@ -180,6 +194,14 @@ template <class T>
 JQ_INLINE T LoadUpTo(const void* from, int64_t valid) {
   const bool whole = __builtin_expect(valid >= static_cast<int64_t>(sizeof(T)), 1);
   return whole ? Load<T>(from) : LoadPart<T>(from, valid);
+}
+
+// The ith vector of codes from `w` on, as floats; see InOrder.
+template <class Isa, class A, bool kFlips>
+JQ_INLINE typename A::Vec WidenInOrder(const uint8_t* w, int i, int64_t valid) {
+  using Quarters = typename Isa::Quarters;
+  constexpr int kLanes = sizeof(Quarters);
+  return A::template Widen<kFlips>(LoadUpTo<Quarters>(w + i * kLanes, valid - i * kLanes));
 }
 
 // The scales and zero points of grouped codes.

@@ -47,6 +47,12 @@ struct ByteTable {
   }
 };
 
+// Whether an arithmetic's groups can have zero points. Only whole numbers do, and they AreShort.
+template <class A>
+constexpr bool kHasZeros = true;
+template <class Isa>
+constexpr bool kHasZeros<FloatNibbles<Isa, ByteTable<Isa>>> = false;
+
 // The same in fewer steps, for levels that AreShort.
 template <class Isa>
 struct ShortByteTable {

@@ -161,7 +161,7 @@ struct Unpacker : Operands<Isa, A> {
         if constexpr (A::kInteger) {
           planes[p] += zero;
         } else {
-          planes[p] = (planes[p] - (Floats)zero) * scale;
+          planes[p] = (kHasZeros<A> ? planes[p] - (Floats)zero : planes[p]) * scale;
         }
       }
     }
