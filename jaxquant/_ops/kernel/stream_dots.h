@@ -23,7 +23,7 @@ struct StreamDots : Operands<Isa, A> {
     constexpr int kLines = CeilDiv(kAtOnce * kBytes, kPasses ? 128 : 64);
     const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1, pace = kAtOnce * kBytes / passes;
     const StreamDots d = *this;  // A local copy stays in registers across the stores.
-    const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 2 * kLanes;
+    const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 32;  // With slack
     float* scales = reinterpret_cast<float*>(scratch_);
     float* zeros = scales + converted;
     // Each lane's group, counting from the vector's first. In the last, lanes can pass the end.
@@ -95,11 +95,20 @@ struct StreamDots : Operands<Isa, A> {
   // The parameters of `count` rows of the weight, as floats.
   JQ_INLINE void Convert(int64_t col, int64_t count, float* scales, float* zeros) const {
     const int64_t first = (col_ + col) * groups_, left = n_ * groups_ - first;
-    for (int64_t i = 0; i < count * groups_; i += kLanes) {
+    const auto convert = [&](int64_t i, int64_t valid) __attribute__((always_inline)) {
+      Store(scales + i, parameters_.Scales(first + i, valid));
+      if constexpr (kHasZeros<A>) {
+        Store(zeros + i, ToFloats<Isa>(arithmetic_.Zero(parameters_.Zeros(first + i, valid))));
+      }
+    };
+    // 16 at a time, which is a cache line of float32 scales.
+    for (int64_t i = 0; i < count * groups_; i += 16) {
       parameters_.Prefetch(first + i + kAtOnce * groups_ + kStreamLead / 16);
-      Store(scales + i, parameters_.Scales(first + i, left - i));
-      if constexpr (kHasZeros<A>)
-        Store(zeros + i, ToFloats<Isa>(arithmetic_.Zero(parameters_.Zeros(first + i, left - i))));
+      if (i + 16 <= left) {
+        JQ_UNROLL for (int j = 0; j < 16; j += kLanes) convert(i + j, kLanes);
+      } else {
+        for (int64_t j = i; j < left; j += kLanes) convert(j, left - j);
+      }
     }
   }
 
