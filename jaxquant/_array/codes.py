@@ -42,6 +42,8 @@ def range_parameters(
     if scheme.symmetric:
         return scale, None
     zero_point = jnp.clip(first - jnp.round(divide(low, scale)), first, last)
+    # Zeros get the code that products count as 0, so their large scale meets no rounding error.
+    zero_point = jnp.where(span == 0, 128 if scheme.dtype == "uint8" else 0, zero_point)
     return scale, jnp.nan_to_num(zero_point).astype(format_of(scheme).dtype)
 
 

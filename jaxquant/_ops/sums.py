@@ -44,21 +44,22 @@ def scale_of(q: QArray, shared: Axes) -> jax.Array:
 
 
 def float_sums(x: jax.Array, w: QArray, matrix: Matrix, plan: Plan, dot: Any) -> jax.Array:
+    working = codes.working_dtype(x.dtype)
     axis = blocks.grouped_axis(w.scale.shape, w.shape)
-    by_input = not varies(w, plan.columns) and axis not in plan.summed
     if is_per_column(w, plan.summed):
         return matrix.times(dot, x, merged(scale_of(w, plan.summed), plan.stored))
-    if by_input and w.zero_point is None:
-        working = codes.working_dtype(x.dtype)
-        scale = merged(scale_of(w, plan.columns), (plan.outer, plan.columns, plan.summed))
-        return matrix.times(dot, x.astype(working) * scale.astype(working))
-    if not varies(w, plan.summed) or by_input:
-        # Zero points go into the product. Taken off a whole sum, they would leave its rounding
-        # error times the scale, which is 1 for a channel of zeros.
-        shared = plan.columns if varies(w, plan.summed) else plan.summed
-        scales, size = [_filled(w, p, shared) for p in (w.scale, w.zero_point)], None
-    else:
-        scales, size = _grouped(w, plan)
+    if not varies(w, plan.summed):
+        # Taken off a whole sum, a zero point would leave that sum's rounding error in the result.
+        params = (_filled(w, p, plan.summed) for p in (w.scale, w.zero_point) if p is not None)
+        return matrix.times(dot, x, *(merged(p, plan.stored) for p in params))
+    if not varies(w, plan.columns) and axis not in plan.summed:
+        arrange = lambda p: merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
+        x = x.astype(working) * arrange(scale_of(w, plan.columns))
+        out = matrix.times(dot, x)
+        if (zero := zero_of(w, plan.columns)) is not None:
+            out -= (x * arrange(zero)).sum(-1, keepdims=True)
+        return out
+    scales, size = _grouped(w, plan)
     return matrix.times(dot, x, *(merged(p, plan.stored) for p in scales), group=size)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from host import cpu_has, needs_compiler
 from jax import lax
-from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, uneven
+from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, per_element, uneven
 
 import jaxquant as jq
 from jaxquant._array import packing
@@ -159,6 +159,7 @@ GROUPED = {
     "uint8": (jq.Scheme("uint8", symmetric=False, group_size=16, reduce_axis=0), False),
     "affine int4": (jq.Scheme("int4", symmetric=False, reduce_axis=0), True),
     "affine uint4": (jq.Scheme("uint4", symmetric=False, reduce_axis=0), True),
+    "uint8 channels": (jq.Scheme("uint8", symmetric=False, reduce_axis=0), False),
     "int8": (jq.Scheme("int8", group_size=32, reduce_axis=0, scale_dtype="float16"), False),
 }
 
@@ -198,12 +199,24 @@ def test_an_infinite_input_keeps_its_sign_without_a_zero_point(kernel, format, g
         assert np.isfinite(y[1:]).all()
 
 
-@pytest.mark.parametrize("dtype", ["int4", "int8", "uint8"])
+def with_zeros_as(code, q):
+    """Files and other libraries can give a block of zeros any zero point."""
+    zero = np.where(q.scale == 1, code, q.zero_point)
+    codes = np.where(per_element(q.scale, q) == 1, code, q.int_repr())
+    return jq.QArray.from_codes(codes, q.scheme, scale=q.scale, zero_point=zero)
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [("int4", -8), ("int8", -128), ("uint8", 0)])
 @pytest.mark.parametrize(("axis", "group_size"), [(0, 16), (0, 64), (0, None), (1, None)])
-def test_blocks_of_zeros_add_nothing_though_their_scale_is_one(kernel, dtype, axis, group_size):
-    w, x = (uneven(448, 40) / 1e6).at[:128].set(0).at[:, 0].set(0), abs(uneven(5, 448))
+def test_blocks_of_zeros_add_nothing_though_their_scale_is_one(
+    kernel, dtype, lowest, axis, group_size
+):
+    w, x = np.array(uneven(448, 40)) / np.float32(1e6), np.abs(uneven(5, 448))
+    w[:128] = w[:, 0] = 0
     scheme = lambda axis: jq.Scheme(dtype, symmetric=False, reduce_axis=axis, group_size=group_size)
     q, turned = jq.quantize(w, scheme(axis)), jq.quantize(w.T, scheme(1 - axis))
+    if axis == 0:
+        q, turned = with_zeros_as(lowest, q), with_zeros_as(lowest, turned)
 
     def products(q, turned, x):
         ys = [jq.matmul(x[:m], p) for m in (1, 4, 5) for p in (q, turned.T)]
@@ -212,13 +225,21 @@ def test_blocks_of_zeros_add_nothing_though_their_scale_is_one(kernel, dtype, ax
     ys, gradient = jax.jit(products)(q, turned, x)
     for y in ys:
         assert_close(y, decoded(x[: len(y)]) @ decoded(q))
-        np.testing.assert_array_equal(y[:, 0], 0)
+        assert axis == 1 or not np.asarray(y)[:, 0].any()
     assert_close(gradient, decoded(x[:, :40]) @ decoded(q).T)
 
 
 def test_a_weight_of_zeros_with_one_zero_point_gives_zeros(kernel):
     q = jq.quantize(np.zeros((448, 40), np.float32), jq.Scheme("uint8", symmetric=False))
-    np.testing.assert_array_equal(jq.matmul(abs(uneven(3, 448)), q), 0)
+    np.testing.assert_array_equal(jq.matmul(np.abs(uneven(3, 448)), with_zeros_as(0, q)), 0)
+
+
+@pytest.mark.parametrize("recipe", ["w8", "w4a8"])
+def test_a_tied_embedding_is_multiplied_natively(kernel, recipe):
+    model, tokens = lambda w, tokens: w[tokens] @ w.T, np.arange(3)
+    q = jq.quantize_params(model, uneven(300, 64), tokens, recipe=recipe)
+    text = jax.jit(jq.lift(model)).lower(q, tokens).as_text()
+    assert ("@jaxquant_dot" in text) == (kernel in NATIVE)
 
 
 @pytest.mark.parametrize("recipe", ["w8", "w4", "w4a8"])
