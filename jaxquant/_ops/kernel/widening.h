@@ -24,7 +24,7 @@ struct Raised {
   using Floats = typename Isa::Floats;
 
   // Gives the factor that the sums of a prepared row need. If they could overflow, the row is
-  // scaled in their place.
+  // scaled in their place, which loses only values 2^166 times smaller than its largest.
   static float Prepare(uint32_t* x, int64_t length) {
     constexpr uint32_t kHuge = (127 + 64) << 23;  // The bits of 2^64
     uint32_t huge = 0;
