@@ -22,12 +22,6 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
 
 
-@pytest.fixture(autouse=True)
-def no_other_allocator(monkeypatch):
-    """The address sanitizer must be loaded first."""
-    monkeypatch.delenv("LD_PRELOAD", raising=False)
-
-
 def needs(feature, *flags):
     if not cpu_has(feature):
         pytest.skip(f"needs {feature}")
