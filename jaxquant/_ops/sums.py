@@ -46,11 +46,11 @@ def scale_of(q: QArray, shared: Axes) -> jax.Array:
 def float_sums(x: jax.Array, w: QArray, matrix: Matrix, plan: Plan, dot: Any) -> jax.Array:
     working = codes.working_dtype(x.dtype)
     axis = blocks.grouped_axis(w.scale.shape, w.shape)
-    if is_per_column(w, plan.summed):
-        return matrix.times(dot, x, merged(scale_of(w, plan.summed), plan.stored))
     if not varies(w, plan.summed):
+        params = [scale_of(w, plan.summed)]
         # Taken off a whole sum, a zero point would leave that sum's rounding error in the result.
-        params = (_filled(w, p, plan.summed) for p in (w.scale, w.zero_point) if p is not None)
+        if w.zero_point is not None:
+            params.append(_filled(w, w.zero_point, plan.summed))
         return matrix.times(dot, x, *(merged(p, plan.stored) for p in params))
     if not varies(w, plan.columns) and axis not in plan.summed:
         arrange = lambda p: merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)

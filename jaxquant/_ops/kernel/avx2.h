@@ -59,14 +59,10 @@ struct Avx2 {
 
   // Four rows of bytes become quads, within each 16-byte half.
   static JQ_INLINE void InterleaveBytes(Ints v[4]) {
-    const Raw a = _mm256_unpacklo_epi8((Raw)v[0], (Raw)v[1]);
-    const Raw b = _mm256_unpackhi_epi8((Raw)v[0], (Raw)v[1]);
-    const Raw c = _mm256_unpacklo_epi8((Raw)v[2], (Raw)v[3]);
-    const Raw d = _mm256_unpackhi_epi8((Raw)v[2], (Raw)v[3]);
-    v[0] = (Ints)_mm256_unpacklo_epi16(a, c);
-    v[1] = (Ints)_mm256_unpackhi_epi16(a, c);
-    v[2] = (Ints)_mm256_unpacklo_epi16(b, d);
-    v[3] = (Ints)_mm256_unpackhi_epi16(b, d);
+    PairBytes(v), PairBytes(v + 2);
+    Ints a = v[0], b = v[1], c = v[2], d = v[3];
+    PairHalves(a, c), PairHalves(b, d);
+    v[0] = a, v[1] = c, v[2] = b, v[3] = d;
   }
 
   // Puts the halves that InterleaveBytes left into column order.
@@ -87,9 +83,8 @@ struct Avx2 {
 
   // Lane i of v[j] becomes lane j of v[i], within each 16-byte half.
   static JQ_INLINE void TransposeWords(Ints v[4]) {
-    const Raw r[4] = {(Raw)v[0], (Raw)v[1], (Raw)v[2], (Raw)v[3]};
-    const Raw a = _mm256_unpacklo_epi32(r[0], r[1]), b = _mm256_unpackhi_epi32(r[0], r[1]);
-    const Raw c = _mm256_unpacklo_epi32(r[2], r[3]), d = _mm256_unpackhi_epi32(r[2], r[3]);
+    PairWords(v[0], v[1]), PairWords(v[2], v[3]);
+    const Raw a = (Raw)v[0], b = (Raw)v[1], c = (Raw)v[2], d = (Raw)v[3];
     v[0] = (Ints)_mm256_unpacklo_epi64(a, c);
     v[1] = (Ints)_mm256_unpackhi_epi64(a, c);
     v[2] = (Ints)_mm256_unpacklo_epi64(b, d);
