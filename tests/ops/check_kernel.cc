@@ -4,9 +4,11 @@
 // The kernel is linked in as kChecked, and the program's argument is the name of its file.
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <random>
 #include <thread>
@@ -102,10 +104,12 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
     for (float& scale : scales) scale = chance() % 2 ? 2 : -0.5;
     p.column_scales = scales.data();
   }
-  float levels[16];
-  for (int i = 0; i < 16; ++i) levels[i] = p.is_unsigned || i < 8 ? i : i - 16;
+  int whole_levels[16];
+  for (int i = 0; i < 16; ++i) whole_levels[i] = p.is_unsigned || i < 8 ? i : i - 16;
   // Like NF4's, this level needs more than two bytes, and has no zero points.
-  if (!integer && chance() % 2 && !affine) levels[3] = 257;
+  if (!integer && chance() % 2 && !affine) whole_levels[3] = 257;
+  float levels[16];
+  std::copy_n(whole_levels, 16, levels);
   std::vector<uint32_t> out(batch * m * n);
   stored_x.shrink_to_fit(), stored_scales.shrink_to_fit();
   p.x = stored_x.data(), p.w = w.data(), p.out = out.data(), p.scales = stored_scales.data();
@@ -114,26 +118,27 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
   Multiply(p, batch, threads);
 
   int wrong = 0;
-  std::vector<double> column(k);
+  std::vector<int> halves(k);  // Whole numbers are far quicker under qemu.
   for (int64_t b = 0; b < batch; ++b) {
     for (int64_t col = 0; col < n; ++col) {
       const auto at = [&](int64_t i, int64_t length) {
         return b * length * n + (transposed ? col * length + i : i * n + col);
       };
-      for (int64_t i = 0; i < k; ++i) {
-        const uint8_t byte = w[at(nibbles ? i / 2 : i, bytes)];
-        const double level = nibbles         ? levels[byte >> i % 2 * 4 & 15]
-                             : p.is_unsigned ? byte - 128
-                                             : static_cast<int8_t>(byte);
-        const int64_t group = at(i >> p.group_shift, p.groups);
-        column[i] =
-            (level - (affine && offset ? static_cast<uint8_t>(zeros[group]) - 128 : zeros[group])) *
-            scales[group];
+      for (int64_t group = 0, i = 0; group < p.groups; ++group) {
+        const int8_t stored = zeros[at(group, p.groups)];
+        const int zero = affine && offset ? static_cast<uint8_t>(stored) - 128 : stored;
+        const int step = 2 * scales[at(group, p.groups)];
+        for (; i < k && i >> p.group_shift == group; ++i) {
+          const uint8_t byte = w[at(nibbles ? i / 2 : i, bytes)];
+          const int level = nibbles         ? whole_levels[byte >> i % 2 * 4 & 15]
+                            : p.is_unsigned ? byte - 128
+                                            : static_cast<int8_t>(byte);
+          halves[i] = (level - zero) * step;
+        }
       }
       for (int64_t row = b * m; row < (b + 1) * m; ++row) {
-        double sum = 0;
         const int* own = &x[(p.shares_x ? row % m : row) * k];
-        for (int64_t i = 0; i < k; ++i) sum += own[i] * column[i];
+        const double sum = std::inner_product(own, own + k, halves.data(), int64_t{0}) / 2.0;
         float found;
         std::memcpy(&found, &out[row * n + col], 4);
         // The longest integer sums have more bits than a float, and are rounded once.
@@ -191,6 +196,7 @@ static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool inte
 }
 
 int main(int, char** arguments) {
+  std::feraiseexcept(FE_INEXACT);  // Until that flag is set, qemu does floats in software.
   int wrong = 0, products = 0;
   const std::string_view name = arguments[1];
   const bool amx = name == "amx", integer = name.find("floats") == name.npos;

@@ -16,8 +16,10 @@ FOLDER = HERE.parents[1] / "jaxquant/_ops/kernel"
 KERNELS = sorted({f.stem for f in FOLDER.glob("*.cc")} - {"handler", "quantize_rows", "schedule"})
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 COMMON = ["-std=c++17", "-w", "-Wno-psabi", "-pthread", f"-I{FOLDER}"]
-# Allocating registers well would take a quarter of the compiler's time.
-CHECKED = [*SANITIZERS, "-Og", "--param=ira-max-conflict-table-size=0"]
+# Forced inlining would take half of the compiler's time, and allocating registers well a quarter.
+CHECKED = [*SANITIZERS, "-Og", "-Dalways_inline=unused", "--param=ira-max-conflict-table-size=0"]
+# Graviton 2's CPU, which has the dot product and nothing newer.
+QEMU = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
 
@@ -73,7 +75,7 @@ def harness(tmp_path_factory):
 def test_kernels_are_exact_under_sanitizers_and_emulation(case, harness, tmp_path):
     *emulated, name = case.split()
     if name.startswith("neon"):
-        compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+        compiler, runner = "aarch64-linux-gnu-g++", QEMU
         if not (shutil.which(compiler) and shutil.which(runner[0])):
             pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
         flags = ["-march=armv8.2-a+dotprod"]
