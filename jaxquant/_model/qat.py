@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxquant._array import blocks, codes
 from jaxquant._array.qarray import group_size, is_qarray
+from jaxquant._model.matrices import Matrices
 from jaxquant._model.observing import Tally, observe
 from jaxquant._model.plan import Choice, plan
 from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
@@ -93,7 +94,8 @@ def initial_state(
     for name, q in weights.items() if learn_scales else ():
         # Weights that start at zero have no range to go by. Give them a usual initializer's.
         empty = blocks.sum_blocks(jnp.abs(params[name]), q.scale.shape, group_size(q)) == 0
-        reach = jnp.full(q.scale.shape, 3 / math.sqrt(q.size / q.scale.size))
+        inputs = Matrices(q.shape, choices[name].roles).inputs
+        reach = jnp.full(q.scale.shape, 3 / math.sqrt(inputs))
         usual = codes.range_parameters(-reach, reach, q.scheme)
         scale, zero_point = jax.tree.map(
             lambda a, b, empty=empty: jnp.where(empty, a, b),

@@ -96,6 +96,14 @@ def test_weights_that_start_at_zero_get_a_usable_scale(symmetric):
     assert_close(qfn.apply(qfn.init(later * 0, X), later, jnp.eye(8))[0], later, 0.02)
 
 
+@pytest.mark.parametrize("recipe", ["w4", "nf4", jq.Rule("*", weight=jq.Scheme())])
+def test_the_range_for_zeros_follows_the_layers_inputs_and_not_its_groups(recipe):
+    qfn, x = jq.qat(layer, recipe, learn_scales=True), np.eye(256, dtype=np.float32)
+    later = np.random.default_rng(0).uniform(-0.1, 0.1, (256, 64)).astype(np.float32)
+    out = qfn.apply(qfn.init(later * 0, x), later, x)[0]
+    assert np.abs(out - later).max() < 0.02
+
+
 def test_stochastic_rounding_is_unbiased():
     qfn, w = jq.qat(layer, "w8"), uneven(8, 4)
     keys = jax.random.split(jax.random.key(0), 10_000)
