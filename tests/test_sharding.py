@@ -64,6 +64,22 @@ def test_sharded_parameters_stay_sharded_and_give_the_same_result(recipe, kind):
         assert qparams[name].values.addressable_shards[0].data.size * 2 == single[name].values.size
 
 
+@each_kind
+@pytest.mark.parametrize("recipe", ["w4", "w4a8"])
+def test_heads_stay_sharded_when_groups_lie_across_them(recipe, kind):
+    where = {"out_sharding": P()} if kind == AxisType.Explicit else {}
+    layer, mesh = lambda w, x: jnp.einsum("thk,hkd->td", x, w, **where), mesh_of(kind)
+    with jax.set_mesh(mesh):
+        w = jax.device_put(uneven(32, 8, 64), on(mesh, P("x")))
+        x = jax.device_put(X.reshape(4, 32, 8), on(mesh, P(None, "x")))
+        q = jq.quantize_params(layer, w, x, recipe=recipe)
+        compiled = jax.jit(jq.lift(layer, strict=True)).lower(q, x).compile()
+        out = compiled(q, x)
+    rounded = jq.quantize(X, jq.Scheme(reduce_axis=1)) if recipe == "w4a8" else X
+    assert_close(out, decoded(rounded) @ decoded(q).reshape(256, 64))
+    assert gathered_elements(compiled) <= X.size
+
+
 @pytest.mark.parametrize("recipe", ["w8a8", "w4", "w4a8", "nf4"])
 @pytest.mark.parametrize(("dtype", "spec"), [("bfloat16", P("x")), ("float16", P(None, "x"))])
 def test_cpus_round_a_narrow_product_once_whether_sharded_or_exported(recipe, dtype, spec):

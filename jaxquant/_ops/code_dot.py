@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant._array.eager import eager
 from jaxquant._array.symbolic import are_known
-from jaxquant._ops import native, portable
+from jaxquant._ops import native, portable, woven
 from jaxquant._ops.portable import Layout
 from jaxquant._ops.quantize_rows import quantize_rows
 
@@ -73,7 +73,9 @@ def _for_each(x: jax.Array, values: jax.Array) -> jax.Array:
 def _in_xla(
     product: Any, x: jax.Array, *weight: Any, stacked: bool, quantize: bool, **params: Any
 ) -> jax.Array:
-    (values, *scales), layout = _one_layer(*weight) if stacked else weight, params["layout"]
+    arrays = _one_layer(*weight) if stacked else weight
+    (values, *scales), layout = woven.with_scale_each(arrays, params["layout"])
+    params["layout"] = layout
     if not layout.is_per_column(scales):
         return product(_for_each(_rounded(x) if quantize else x, values), values, *scales, **params)
     dtype, scale = portable.result_dtype(x.dtype), _as_row(scales[0], layout, jnp.float32)
@@ -154,6 +156,11 @@ def _natively(
     return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
 
 
+def _unwoven(x: jax.Array, *weight: jax.Array, layout: Layout, **params: Any) -> jax.Array:
+    x, arrays, layout = woven.run_by_run(x, weight, layout)
+    return code_dot_p.bind(x, *arrays, layout=layout, **params)
+
+
 def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
     # As in the native kernel, neither operand is rounded to a narrow float on its way in.
     x = x if x.dtype == jnp.int8 else x.astype(portable.result_dtype(x.dtype))
@@ -163,12 +170,13 @@ def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Ar
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
     x, values, *scales = types[:-1] if params["stacked"] else types
+    layout = params["layout"]
     # Inside a shard_map, JAX cannot fill in the symbolic sizes of a loop.
     loopless = not are_known(*x.shape) and x.sharding.mesh.manual_axes
     if loopless or any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
-        fun = functools.partial(_portably, portable.direct)
-    elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, params["layout"]):
-        fun = functools.partial(_natively, kernel)
+        fun: Any = functools.partial(_portably, portable.direct)
+    elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, layout):
+        fun = _unwoven if layout.weave else functools.partial(_natively, kernel)
     else:
         fun = functools.partial(_portably, portable.on_cpu)
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)

@@ -19,6 +19,13 @@ _PANEL_ELEMENTS = 1 << 20
 _Read = Callable[[jax.Array], jax.Array]
 
 
+class Weave(NamedTuple):
+    """An axis on which several runs take turns. Bytes and groups hold the codes of one run each."""
+
+    axis: int
+    runs: int
+
+
 class Layout(NamedTuple):
     """How a batch of matrices is stored."""
 
@@ -27,6 +34,8 @@ class Layout(NamedTuple):
     transposed: bool
     packed: Packed | None = None
     group_size: int | None = None
+    # Only `code_dot` takes one; see woven.py.
+    weave: Weave | None = None
 
     def shape(self, values: Any) -> tuple[int, ...]:
         return packing.unpacked_shape(values.shape[-3:], self.packed)
@@ -36,7 +45,7 @@ class Layout(NamedTuple):
 
     def is_per_column(self, scales: Sequence[Any]) -> bool:
         """Whether these are one float32 scale for each output, which can wait for the sum."""
-        if len(scales) != 1 or self.group_size is not None or scales[0].dtype != jnp.float32:
+        if len(scales) != 1 or self.group_size or self.weave or scales[0].dtype != jnp.float32:
             return False
         return scales[0].shape[-1 if self.transposed else -2] == 1
 

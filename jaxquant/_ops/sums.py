@@ -16,6 +16,7 @@ from jaxquant._ops import portable
 from jaxquant._ops.code_dot import code_dot
 from jaxquant._ops.matrix import Axes, Matrix, Plan, merged
 from jaxquant._ops.portable import Layout
+from jaxquant._ops.woven import as_woven
 
 
 def varies(q: QArray, axes: Axes) -> bool:
@@ -59,6 +60,8 @@ def float_sums(x: jax.Array, w: QArray, matrix: Matrix, plan: Plan, dot: Any) ->
         if (zero := zero_of(w, plan.columns)) is not None:
             out -= (x * arrange(zero)).sum(-1, keepdims=True)
         return out
+    if woven := as_woven(w, plan):
+        return dot(x, *woven[0], layout=woven[1])
     scales, size = _grouped(w, plan)
     return matrix.times(dot, x, *(merged(p, plan.stored) for p in scales), group=size)
 

@@ -1,0 +1,66 @@
+"""Groups that lie across the heads of attention's output layer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from oracles import NATIVE, PER_ROW, assert_close, decoded, uneven
+
+import jaxquant as jq
+
+
+def layer(w, x):
+    return jnp.einsum("thk,hkd->td", x, w)
+
+
+def turned(w, x):
+    return jnp.einsum("thk,dhk->td", x, w)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "heads", "fn"),
+    [
+        ("w4", 32, layer),
+        ("w4", 35, turned),
+        ("w4a8", 32, turned),
+        ("w4a8", 71, layer),
+        ("nf4", 12, layer),
+        ("nf4", 130, turned),
+    ],
+)
+def test_a_preset_runs_natively_with_any_number_of_heads(kernel, recipe, heads, fn):
+    x, w = uneven(3, heads, 6), uneven(heads, 6, 20)
+    q = jq.quantize_params(fn, w if fn is layer else np.moveaxis(w, 2, 0), x, recipe=recipe)
+    matrix = (decoded(q) if fn is layer else np.moveaxis(decoded(q), 0, 2)).reshape(-1, 20)
+    assert q.scheme.dtype != "int8" and q.scale.size >= 6 * 20
+    lifted, rows = jax.jit(jq.lift(fn, strict=True)), np.reshape(x, (3, -1))
+    assert ("@jaxquant_dot" in lifted.lower(q, x).as_text()) == (kernel in NATIVE)
+    rounded = decoded(jq.quantize(rows, PER_ROW) if recipe == "w4a8" else rows)
+    assert_close(lifted(q, x), rounded @ matrix)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "symmetric", "group_size", "outputs"),
+    [("int4", False, 8, 5), ("int4", True, 3, 5), ("uint8", False, 8, 5), ("int8", True, None, 1)],
+)
+def test_inputs_and_scales_get_their_gradients(kernel, dtype, symmetric, group_size, outputs):
+    scheme = jq.Scheme(dtype, symmetric=symmetric, reduce_axis=0, group_size=group_size)
+    q, x = jq.quantize(uneven(19, 3, outputs), scheme), uneven(2, 19, 3)
+    loss = lambda q, x: jnp.sin(jq.lift(layer)(q, x)).sum()
+    d_q, d_x = jax.jit(jax.grad(loss, (0, 1), allow_int=True))(q, x)
+    slope = np.cos(np.einsum("thk,hkd->td", decoded(x), decoded(q)))
+    assert_close(d_x, np.einsum("td,hkd->thk", slope, decoded(q)))
+    terms = np.einsum("td,thk->hkd", slope, decoded(x)) * decoded(q)
+    assert_close(d_q.scale, np.add.reduceat(terms, range(0, 19, group_size or 19)) / q.scale)
+
+
+def test_layers_may_be_scanned_or_mapped(kernel):
+    def model(w, x):
+        scanned = lax.scan(lambda _, w: (None, layer(w, x)), None, w)[1]
+        return scanned, jax.vmap(layer, (0, None))(w, x)
+
+    x = uneven(2, 40, 4)
+    q = jq.quantize(uneven(3, 40, 4, 9), jq.Scheme("int4", reduce_axis=1, group_size=16))
+    expected = np.einsum("thk,lhkd->ltd", decoded(x), decoded(q))
+    assert_close(jax.jit(jq.lift(model, strict=True))(q, x), (expected, expected))
