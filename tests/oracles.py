@@ -37,7 +37,7 @@ def uneven(*shape, seed=0, dtype=jnp.float32):
     x = rng.standard_normal(shape) + 0.3
     for axis, size in enumerate(shape):
         x = x * rng.uniform(0.3, 1.5, [size if a == axis else 1 for a in range(len(shape))])
-    return jnp.asarray(np.asarray(x, np.float32)).astype(dtype)
+    return jnp.asarray(np.asarray(x, np.float32).astype(dtype))
 
 
 def per_element(param, q):

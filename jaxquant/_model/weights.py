@@ -89,12 +89,17 @@ def convert(
         weights[name] = q = placed_like(
             with_range(shared[key], state.get("ranges", {}).get(name)), x
         )
-        if _is_known(q.scale) and jnp.isnan(scales.widened(q.scale)).any():
+        if _is_known(q.scale) and _has_nan(q.scale):
             raise ValueError(
                 f"The parameter {name!r} holds NaN, so it cannot be quantized. Check the "
                 "checkpoint, or the training run that made it."
             )
     return weights
+
+
+@jax.jit
+def _has_nan(scale: jax.Array) -> jax.Array:
+    return jnp.isnan(scales.widened(scale)).any()
 
 
 def _is_large_stack(x: Any, choice: Choice) -> bool:
