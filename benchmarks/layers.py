@@ -33,6 +33,7 @@ LAYERS = {
     "out of 16 heads of 64": (einsum("thk,hkd->td"), (16, 64, 1024), (16, 64)),
     "out of 16 heads of 80": (einsum("thk,hkd->td"), (16, 80, 1280), (16, 80)),
     "out of 32 heads of 32": (einsum("thk,hkd->td"), (32, 32, 1024), (32, 32)),
+    "out of 64 heads of 64": (einsum("thk,hkd->td"), (64, 64, 2880), (64, 64)),
     "pointwise, 1024 x 256": (convolve, (1, 1024, 256), (1024,)),
 }
 

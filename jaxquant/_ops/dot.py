@@ -32,6 +32,7 @@ from jaxquant._ops.sums import (
     has_integer_sums,
     integer_sums,
     is_per_column,
+    longest_exact_sum,
     scale_of,
     varies,
     zero_of,
@@ -70,7 +71,8 @@ def _quantizes_rows(w: Operand, x: Operand, contracted: Axes) -> bool:
         return False
     grouped = blocks.grouped_axis(w.scale.shape, w.shape) in contracted
     plain = is_per_column(w, contracted) and format_of(w._meta.scheme).is_integer
-    plain &= surely(lambda: math.prod(w.shape[axis] for axis in contracted) < 2**31 // 128**2)
+    length = math.prod(w.shape[axis] for axis in contracted)
+    plain &= surely(lambda: length <= longest_exact_sum(False, False))
     return (grouped or plain) and w._meta.activation == Scheme(reduce_axis=CONTRACTING)
 
 

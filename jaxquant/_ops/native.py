@@ -136,10 +136,7 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
     if length > _MAX_CONVERTED:
         return False
     groups = scales[0].shape[summed - 3]
-    if size:
-        grouped = _is_group(size) and groups == -(-length // size)
-    else:
-        grouped = groups == 1
+    grouped = _is_group(size) and groups == -(-length // size) if size else groups == 1
     return grouped and scales[0].shape[-summed] == layout.shape(values)[3 - summed]
 
 

@@ -88,15 +88,19 @@ def _grouped(w: QArray, plan: Plan) -> tuple[list[jax.Array], int | None]:
     return [lax.slice_in_dim(p, 0, length, run, last) for p in filled], run
 
 
+def longest_exact_sum(x_is_affine: bool, w_is_affine: bool) -> int:
+    """How many products of 8-bit codes, less any zero points, are sure to fit in an int32."""
+    return (2**31 - 1) // ((255 if x_is_affine else 128) * (255 if w_is_affine else 128))
+
+
 def has_integer_sums(length: int) -> bool:
     """A long sum is cut into pieces, which must be counted beforehand."""
-    return are_known(length) or surely(lambda: length < 2**31 // 255**2)
+    return are_known(length) or surely(lambda: length <= longest_exact_sum(True, True))
 
 
 def integer_sums(x: jax.Array, x_zero: Any, w: Matrix, w_zero: Any, dtype: Any) -> jax.Array:
     """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats."""
-    largest_term = (128 if x_zero is None else 255) * (128 if w_zero is None else 255)
-    longest, length = (2**31 - 1) // largest_term, x.shape[2]
+    longest, length = longest_exact_sum(x_zero is not None, w_zero is not None), x.shape[2]
     if length > longest:
         values = packing.unpack(w.values, w.layout.packed, w.layout.format)
         form, cuts = w.layout._replace(packed=None), list(range(longest, length, longest))
