@@ -52,10 +52,10 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
         return _with_adapter(lhs, rhs, numbers, precision, dtype)
     if has_channel_scales(lhs) or has_channel_scales(rhs):
         return _with_channel_scales(lhs, rhs, numbers, precision, dtype)
-    left_axes, right_axes = numbers[0]
-    fused = _quantizes_rows(rhs, lhs, right_axes) or _quantizes_rows(lhs, rhs, left_axes)
+    left, right = zip(*numbers, strict=True)  # Each has its contracted axes, and its batch axes.
+    fused = _quantizes_rows(rhs, lhs, *right) or _quantizes_rows(lhs, rhs, *left)
     if not fused:
-        lhs, rhs = as_input(lhs, rhs, left_axes), as_input(rhs, lhs, right_axes)
+        lhs, rhs = as_input(lhs, rhs, left[0]), as_input(rhs, lhs, right[0])
 
     def on_floats(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.dot_general(a, b, numbers, precision, preferred_element_type=dtype)
@@ -65,11 +65,13 @@ def _dot_general(operands: Any, numbers: Any, precision: Any, dtype: Any) -> jax
     return bilinear(on_codes, on_floats, lhs, rhs)
 
 
-def _quantizes_rows(w: Operand, x: Operand, contracted: Axes) -> bool:
+def _quantizes_rows(w: Operand, x: Operand, contracted: Axes, batch: Axes) -> bool:
     """Whether `code_dot` itself should quantize x: to int8 rows, for a frozen weight."""
     if not isinstance(w, QArray) or isinstance(x, QArray) or w._tap is not None:
         return False
     grouped = blocks.grouped_axis(w.scale.shape, w.shape) in contracted
+    # A group can also be a whole axis among several, as one head of attention is.
+    grouped |= varies(w, contracted) and varies(w, plan_for(w, contracted, batch).columns)
     plain = is_per_column(w, contracted) and format_of(w._meta.scheme).is_integer
     length = math.prod(w.shape[axis] for axis in contracted)
     plain &= surely(lambda: length <= longest_exact_sum(False, False))

@@ -64,3 +64,11 @@ def test_layers_may_be_scanned_or_mapped(kernel):
     q = jq.quantize(uneven(3, 40, 4, 9), jq.Scheme("int4", reduce_axis=1, group_size=16))
     expected = np.einsum("thk,lhkd->ltd", decoded(x), decoded(q))
     assert_close(jax.jit(jq.lift(model, strict=True))(q, x), (expected, expected))
+
+
+@pytest.mark.parametrize("heads", [4, 32])
+def test_int8_inputs_stay_int8_when_a_group_is_a_whole_axis(kernel, heads):
+    x = uneven(2, heads, 32)
+    q = jq.quantize_params(layer, uneven(heads, 32, 9), x, recipe="w4a8")
+    text = jax.jit(jq.lift(layer)).lower(q, x).as_text()
+    assert ("quantize = true" in text) == (kernel in NATIVE)
