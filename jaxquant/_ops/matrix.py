@@ -34,7 +34,8 @@ class Plan(NamedTuple):
 def plan_for(w: QArray, contracted: Axes, batch: Axes) -> Plan:
     """Sorts the axes so that, wherever possible, the codes are read as they lie in memory."""
     position = layout.stored_codes(w).axes
-    order = sorted(range(w.ndim), key=lambda axis: position[axis])
+    # An axis of length 1 goes first, where it cannot hide that groups lie along the last.
+    order = sorted(range(w.ndim), key=lambda axis: (w.shape[axis] != 1, position[axis]))
     long = [axis for axis in order if w.shape[axis] != 1]
     kinds = "".join("k" if a in contracted else "b" if a in batch else "n" for a in long)
     transposed = kinds.endswith("k")

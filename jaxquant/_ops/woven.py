@@ -32,14 +32,15 @@ def as_woven(w: QArray, plan: Plan) -> tuple[Weight, Layout] | None:
     shared = [axis for axis in long if w.scale.shape[axis] != w.shape[axis]]
     if shared != [first] or blocks.grouped_axis(w.scale.shape, w.shape) not in (None, first):
         return None
-    if packed is not None and packed.axis != first:
+    format = format_of(w._meta.scheme)
+    if format.bits < 8 and (packed is None or packed.axis != first):
         return None
     weave = Weave(1 + plan.transposed, math.prod(w.shape[axis] for axis in rest))
     packed = packed and Packed(weave.axis, packed.length * weave.runs)
     shape = blocks.replaced(w.shape, first, w.scale.shape[first])
     scales = [jnp.broadcast_to(p, shape) for p in (w.scale, w.zero_point) if p is not None]
     size = group_size(w) if w.scale.shape[first] > 1 else None
-    layout = Layout(format_of(w._meta.scheme), plan.transposed, packed, size, weave)
+    layout = Layout(format, plan.transposed, packed, size, weave)
     return [merged(array, plan.stored) for array in (w.values, *scales)], layout
 
 
@@ -72,11 +73,8 @@ def run_by_run(x: jax.Array, weight: Weight, layout: Layout) -> tuple[jax.Array,
 
     def in_order(array: jax.Array, axis: int, count: int) -> jax.Array:
         array = _split(array, weave._replace(axis=axis)).swapaxes(axis, axis + 1)
-        padding = (0, count - array.shape[axis + 1], 0)
-        array = lax.pad(
-            array, jnp.zeros((), array.dtype), blocks.replaced([(0, 0, 0)] * 4, axis + 1, padding)
-        )
-        return lax.collapse(array, axis, axis + 2)
+        padding = blocks.replaced([(0, 0)] * 4, axis + 1, (0, count - array.shape[axis + 1]))
+        return lax.collapse(jnp.pad(array, padding), axis, axis + 2)
 
     values, *scales = weight
     values = in_order(values, weave.axis, padded // packing.per_byte(layout.format))

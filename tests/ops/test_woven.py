@@ -55,6 +55,13 @@ def test_inputs_and_scales_get_their_gradients(kernel, dtype, symmetric, group_s
     assert_close(d_q.scale, np.add.reduceat(terms, range(0, 19, group_size or 19)) / q.scale)
 
 
+def test_heads_of_size_one_run_natively(kernel):
+    x = uneven(2, 64, 1)
+    q, fn = jq.quantize_params(layer, uneven(64, 1, 9), x, recipe="w4"), jax.jit(jq.lift(layer))
+    assert ("@jaxquant_dot" in fn.lower(q, x).as_text()) == (kernel in NATIVE)
+    assert_close(fn(q, x), decoded(x)[..., 0] @ decoded(q)[:, 0])
+
+
 def test_layers_may_be_scanned_or_mapped(kernel):
     def model(w, x):
         scanned = lax.scan(lambda _, w: (None, layer(w, x)), None, w)[1]
