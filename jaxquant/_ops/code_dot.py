@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant._array.eager import eager
 from jaxquant._array.symbolic import are_known
-from jaxquant._ops import native, portable, woven
+from jaxquant._ops import merging, native, portable
 from jaxquant._ops.portable import Layout
 from jaxquant._ops.quantize_rows import quantize_rows
 
@@ -29,14 +29,15 @@ def code_dot(
 ) -> jax.Array:
     """x (b, m, k) times the levels of codes (b, k, n), or (b, n, k) if transposed: (b, m, n).
 
+    Each letter stands for any number of axes, as `layout.ranks` says.
     A float x gives float32 (float64 for float64), and an int8 x gives sums that wrap in int32.
 
     Args:
-        x: The input. If its first axis has length 1, it meets every matrix.
+        x: The input. Along an axis of b that has length 1, it meets every matrix.
         *weight: The codes. Alone, uint8 codes count as their value less 128. For a float x, a scale
-            and perhaps a zero point may follow, laid out as the codes are.
+            and perhaps a zero point may follow, in the codes' order of axes.
         layout: How the weight is stored.
-        layer: If given, indexes a fourth axis in front of those of the weight's arrays with one.
+        layer: If given, indexes the extra first axis of those of the weight's arrays that have one.
         quantize: Rounds each row of a float x to int8 first, with a straight-through derivative.
             Unless scales vary along the sum, it must fit in int32.
         precision: As in `lax.dot_general`.
@@ -52,37 +53,30 @@ def _abstract(x: Any, values: Any, *_: Any, layout: Layout, **params: Any) -> An
     return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
 
 
-def _one_layer(*operands: Any) -> list[jax.Array]:
+def _one_layer(operands: Any, layout: Layout) -> list[jax.Array]:
     *weight, layer = operands
-    return [lax.dynamic_index_in_dim(w, layer, 0, False) if w.ndim == 4 else w for w in weight]
+    pick = lambda stack: lax.dynamic_index_in_dim(stack, layer, 0, False)
+    return [pick(array) if array.ndim > layout.ndim else array for array in weight]
 
 
-def _rounded(x: jax.Array) -> jax.Array:
-    values, scale = quantize_rows(x)
+def _rounded(x: jax.Array, layout: Layout) -> jax.Array:
+    values, scale = quantize_rows(x, len(layout.summed))
     return (values.astype(scale.dtype) * scale).astype(x.dtype)
-
-
-def _as_row(scale: jax.Array, layout: Layout, dtype: Any) -> jax.Array:
-    return (scale.swapaxes(1, 2) if layout.transposed else scale).astype(dtype)
-
-
-def _for_each(x: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(x, (values.shape[-3], *x.shape[1:]))
 
 
 def _in_xla(
     product: Any, x: jax.Array, *weight: Any, stacked: bool, quantize: bool, **params: Any
 ) -> jax.Array:
-    arrays = _one_layer(*weight) if stacked else weight
-    (values, *scales), layout = woven.with_scale_each(arrays, params["layout"])
-    params["layout"] = layout
+    layout = params["layout"]
+    values, *scales = _one_layer(weight, layout) if stacked else weight
     if not layout.is_per_column(scales):
-        return product(_for_each(_rounded(x) if quantize else x, values), values, *scales, **params)
-    dtype, scale = portable.result_dtype(x.dtype), _as_row(scales[0], layout, jnp.float32)
+        x = _rounded(x, layout) if quantize else x
+        return product(layout.for_each(x, values), values, *scales, **params)
+    dtype, scale = portable.result_dtype(x.dtype), layout.per_column(scales[0], x)
     if quantize:
-        x, row_scale = quantize_rows(x)
-        scale *= row_scale
-    return product(_for_each(x, values), values, **params).astype(dtype) * scale.astype(dtype)
+        x, row_scale = quantize_rows(x, len(layout.summed))
+        scale *= layout.per_row(row_scale)
+    return product(layout.for_each(x, values), values, **params).astype(dtype) * scale.astype(dtype)
 
 
 _direct = functools.partial(_in_xla, portable.direct)
@@ -95,11 +89,13 @@ def _transpose(cotangent: Any, x: Any, values: Any, *rest: Any, **params: Any) -
     if ad.is_undefined_primal(x):
         # The same codes, read the other way: the backward pass needs no float weight either.
         layout, scales = params["layout"], rest[: len(rest) - params["stacked"]]
-        if layout.is_per_column(scales) and scales[0].ndim == 3:
-            cotangent, rest = cotangent * _as_row(scales[0], layout, cotangent.dtype), rest[1:]
+        if layout.is_per_column(scales) and scales[0].ndim == layout.ndim:
+            cotangent *= layout.per_column(scales[0], x.aval).astype(cotangent.dtype)
+            rest = rest[1:]
         flipped = {**params, "layout": layout._replace(transposed=not layout.transposed)}
         each = code_dot_p.bind(cotangent, values, *rest, **flipped)
-        total = each if each.shape == x.aval.shape else each.sum(0, keepdims=True)
+        shared = [axis for axis, size in enumerate(x.aval.shape) if size != each.shape[axis]]
+        total = each.sum(shared, keepdims=True) if shared else each
         result[0] = total.astype(x.aval.dtype)
     else:
         of_scale = lambda scale: _direct(x, values, scale, *rest[1:], **params)
@@ -124,23 +120,23 @@ ad.primitive_jvps[code_dot_p] = _jvp
 ad.primitive_transposes[code_dot_p] = _transpose
 
 
-def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
+def _batch(operands: Any, axes: Any, *, layout: Layout, **params: Any) -> tuple[jax.Array, int]:
+    outer, *sides = layout.ranks
     if all(axis is None for axis in axes[1:]):
         # One weight serves all, so the new axis becomes more rows.
-        x = jnp.moveaxis(operands[0], axes[0], 1)
-        b, size, m, k = x.shape
-        out = code_dot_p.bind(x.reshape(b, size * m, k), *operands[1:], **params)
-        return out.reshape(out.shape[0], size, m, out.shape[2]), 1
+        x = jnp.moveaxis(operands[0], axes[0], outer)
+        return code_dot_p.bind(x, *operands[1:], layout=layout, **params), outer
     if params["stacked"]:
-        plain = params | {"stacked": False}
-        sliced = lambda x, *weight: code_dot_p.bind(x, *_one_layer(*weight), **plain)
+        plain = params | {"layout": layout, "stacked": False}
+        sliced = lambda x, *weight: code_dot_p.bind(x, *_one_layer(weight, layout), **plain)
         return jax.vmap(sliced, tuple(axes))(*operands), 0
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    fronted = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-    fronted[0] = jnp.broadcast_to(fronted[0], (*fronted[1].shape[:2], *fronted[0].shape[2:]))
-    out = code_dot_p.bind(*(lax.collapse(x, 0, 2) for x in fronted), **params)
-    return out.reshape(*fronted[0].shape[:3], out.shape[2]), 0
+    x = batching.bdim_at_front(*pairs[0], 1)
+    weight = [batching.bdim_at_front(array, axis, size) for array, axis in pairs[1:]]
+    packed = layout.packed and layout.packed._replace(axis=layout.packed.axis + 1)
+    layout = layout._replace(packed=packed, ranks=(outer + 1, *sides))
+    return code_dot_p.bind(x, *weight, layout=layout, **params), 0
 
 
 batching.primitive_batchers[code_dot_p] = _batch
@@ -149,16 +145,11 @@ batching.primitive_batchers[code_dot_p] = _batch
 def _natively(
     kernel: str, x: jax.Array, *weight: Any, layout: Layout, stacked: bool, quantize: bool, **_: Any
 ) -> jax.Array:
-    *arrays, layer = weight if stacked else (*(array[None] for array in weight), jnp.int32(0))
+    *arrays, layer = weight if stacked else (*weight, jnp.int32(0))
     whole = layout.format.bits == 4 or layout.is_per_column(arrays[1:])
     fused = quantize and whole and layout.format.is_integer
-    x = _rounded(x.astype(jnp.float32)) if quantize and not fused else x
+    x = _rounded(x.astype(jnp.float32), layout) if quantize and not fused else x
     return native.dot(x, layer, arrays, layout, quantize=fused, kernel=kernel)
-
-
-def _unwoven(x: jax.Array, *weight: jax.Array, layout: Layout, **params: Any) -> jax.Array:
-    x, arrays, layout = woven.run_by_run(x, weight, layout)
-    return code_dot_p.bind(x, *arrays, layout=layout, **params)
 
 
 def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
@@ -167,18 +158,27 @@ def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Ar
     return _in_xla(product, x, *weight, **params)
 
 
-def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    types: Any = ctx.avals_in
-    x, values, *scales = types[:-1] if params["stacked"] else types
-    layout = params["layout"]
-    # Inside a shard_map, JAX cannot fill in the symbolic sizes of a loop.
-    loopless = not are_known(*x.shape) and x.sharding.mesh.manual_axes
-    if loopless or any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
-        fun: Any = functools.partial(_portably, portable.direct)
-    elif (kernel := native.kernel_for(ctx)) and native.takes(x, values, scales, layout):
-        fun = _unwoven if layout.weave else functools.partial(_natively, kernel)
+def _on_one_cpu(
+    kernel: str | None, x: jax.Array, *weight: Any, layout: Layout, **params: Any
+) -> jax.Array:
+    shape = layout.result_shape(x, weight[0])
+    own = _one_layer(weight, layout) if params["stacked"] else weight
+    x, arrays, layout = merging.merged(x, own, weight[: len(own)], layout)
+    if kernel and native.takes(x, arrays[0], arrays[1:], layout):
+        fun = functools.partial(_natively, kernel)
     else:
         fun = functools.partial(_portably, portable.on_cpu)
+    return fun(x, *arrays, *weight[len(own) :], layout=layout, **params).reshape(shape)
+
+
+def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    types: Any = ctx.avals_in
+    # Inside a shard_map, JAX cannot fill in the symbolic sizes of a loop.
+    loopless = not are_known(*types[0].shape) and types[0].sharding.mesh.manual_axes
+    if loopless or any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
+        fun = functools.partial(_portably, portable.direct)
+    else:
+        fun = functools.partial(_on_one_cpu, native.kernel_for(ctx))
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 

@@ -26,7 +26,7 @@ from jaxquant._array.symbolic import surely
 from jaxquant._ops import portable
 from jaxquant._ops.bilinear import as_input, bilinear, dot_places, split_adapter, times_channel
 from jaxquant._ops.code_dot import code_dot
-from jaxquant._ops.matrix import Axes, as_matrix, merged, plan_for
+from jaxquant._ops.matrix import Axes, arranged, as_matrix, plan_for
 from jaxquant._ops.sums import (
     float_sums,
     has_integer_sums,
@@ -132,16 +132,9 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.
     plan = plan_for(w, w_summed, w_batch)
     partner = dict(zip((*w_summed, *w_batch), (*x_summed, *x_batch), strict=True))
     rows = [axis for axis in range(x.ndim) if axis not in partner.values()]
-    # Where x has none of the outer axes, one copy of it meets every matrix.
-    own = any(axis in partner for axis in plan.outer)
-    outer_shape = [w.shape[axis] if own else 1 for axis in plan.outer]
-
-    def as_rows(array: jax.Array) -> jax.Array:
-        groups = [[partner[a]] if a in partner else [] for a in plan.outer]
-        array = merged(array, [*groups, rows, [partner[a] for a in plan.summed]])
-        array = jnp.broadcast_to(array, (*outer_shape, *array.shape[-2:]))
-        return array.reshape(math.prod(outer_shape), *array.shape[-2:])
-
+    # Where x lacks an outer axis, one copy of it meets every matrix.
+    leading = [*map(partner.get, plan.outer), *rows] + [None] * (not rows)
+    as_rows = lambda array: arranged(array, [*leading, *map(partner.get, plan.summed)])
     matrix = as_matrix(w, plan)
     working = codes.working_dtype(dtype)
     whole = isinstance(x, QArray) and format_of(x._meta.scheme).is_integer
@@ -151,12 +144,13 @@ def _on_codes(lhs: Any, rhs: Any, *, numbers: Any, dot: Any, dtype: Any) -> jax.
         and has_integer_sums(math.prod(w.shape[axis] for axis in w_summed))
         and not (varies(x, x_summed) or varies(w, w_summed))
     ):
-        as_columns = lambda param: merged(param, plan[:3])
-        x_zero = jax.tree.map(as_rows, zero_of(x, x_summed))
-        w_zero = jax.tree.map(as_columns, zero_of(w, w_summed))
         x_codes = as_rows(portable.signed(codes_of(x), format_of(x._meta.scheme)))
+        per_row = lambda param: matrix.layout.per_row(as_rows(param))
+        per_column = lambda param: matrix.layout.per_column(arranged(param, plan.order), x_codes)
+        x_zero = jax.tree.map(per_row, zero_of(x, x_summed))
+        w_zero = jax.tree.map(per_column, zero_of(w, w_summed))
         out = integer_sums(x_codes, x_zero, matrix, w_zero, working)
-        out *= (as_rows(scale_of(x, x_summed)) * as_columns(scale_of(w, w_summed))).astype(working)
+        out *= (per_row(scale_of(x, x_summed)) * per_column(scale_of(w, w_summed))).astype(working)
     else:
         floats = as_rows(x.dequantize() if isinstance(x, QArray) else x)
         floats = floats.astype(working) if working == jnp.float64 else floats

@@ -1,14 +1,11 @@
 """A weight of any rank as a batch of matrices, read where its codes lie."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxquant._array import packing
 from jaxquant._array.meta import Stack
-from jaxquant._array.packing import Packed
 from jaxquant._array.qarray import QArray, packed_axis
 from jaxquant._array.scheme import format_of
 from jaxquant._ops import layout
@@ -18,7 +15,7 @@ Axes = Sequence[int]
 
 
 class Plan(NamedTuple):
-    """The weight's axes, sorted into the three of a batched matrix."""
+    """The weight's axes, sorted into a batch and the two sides of a matrix."""
 
     outer: list[int]
     summed: list[int]
@@ -29,6 +26,10 @@ class Plan(NamedTuple):
     def stored(self) -> tuple[list[int], ...]:
         inner = (self.columns, self.summed) if self.transposed else (self.summed, self.columns)
         return self.outer, *inner
+
+    @property
+    def order(self) -> list[int]:
+        return [axis for axes in self.stored for axis in axes]
 
 
 def plan_for(w: QArray, contracted: Axes, batch: Axes) -> Plan:
@@ -47,50 +48,41 @@ def plan_for(w: QArray, contracted: Axes, batch: Axes) -> Plan:
     return Plan(outer, summed, [a for a in order if a not in outer + summed], transposed)
 
 
-def merged(x: jax.Array, groups: Sequence[Axes]) -> jax.Array:
-    """Reorders the axes of `x`, and merges each group of them into one."""
-    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose([axis for group in groups for axis in group]).reshape(shape)
+def arranged(x: jax.Array, axes: Sequence[int | None]) -> jax.Array:
+    """These axes of `x`, with a new one for each None. The rest must have length 1."""
+    kept = [axis for axis in axes if axis is not None]
+    x_t = x.transpose([axis for axis in range(x.ndim) if axis not in kept] + kept)
+    return x_t.reshape([1 if axis is None else x.shape[axis] for axis in axes])
 
 
 class Matrix(NamedTuple):
-    """A weight's codes with three axes, and the stack that they can be read from in place."""
+    """A weight's codes in a plan's order, and the stack that they can be read from in place."""
 
     values: jax.Array
     layout: Layout
     stack: Stack | None
 
     def times(self, dot: Any, x: jax.Array, *scales: jax.Array, group: int | None = None) -> Any:
-        form, weight, stack = (
-            self.layout._replace(group_size=group),
-            (self.values, *scales),
-            self.stack,
-        )
-        if stack is not None:
-            # Scales for each channel are too small to be worth reading in place.
-            large = len(weight) if group else 1
-            count, wholes = len(stack.values), stack[1 : 1 + large]
-            pairs: list[Any] = list(zip(wholes, weight, strict=False))
-            if all(len(whole) == count and whole.size == count * one.size for whole, one in pairs):
-                stacked = [whole.reshape(count, *one.shape) for whole, one in pairs]
-                return dot(x, *stacked, *weight[large:], layout=form, layer=stack.layer)
-        return dot(x, *weight, layout=form)
+        form, weight = self.layout._replace(group_size=group), [self.values, *scales]
+        if (stack := self.stack) is None:
+            return dot(x, *weight, layout=form)
+        # Scales for each channel are too small to be worth reading in place.
+        large = any(p.shape[axis] != 1 for p in scales for axis in form.summed)
+        count, wholes = len(stack.values), stack[1 : 1 + (len(weight) if large else 1)]
+        pairs: list[Any] = list(zip(wholes, weight, strict=False))
+        for i, (whole, one) in enumerate(pairs):
+            if len(whole) == count and whole.size == count * one.size:
+                weight[i] = whole.reshape(count, *one.shape)
+        return dot(x, *weight, layout=form, layer=stack.layer)
 
 
 def as_matrix(w: QArray, plan: Plan) -> Matrix:
-    """The codes stay packed if that axis ends up whole and innermost."""
-    stored, packed, format = layout.stored_codes(w), packed_axis(w), format_of(w._meta.scheme)
-    values, where = stored.codes, None
-    if packed is not None:
-        index, group = next(pair for pair in enumerate(plan.stored) if packed.axis in pair[1])
-        long = [axis for axis in group if w.shape[axis] != 1]
-        full = w.values.shape[packed.axis] * packing.per_byte(format) == packed.length
-        if index and long[-1] == packed.axis and (full or len(long) == 1):
-            where = Packed(index, math.prod(w.shape[axis] for axis in group))
-        else:
-            values = packing.unpack(values, packed._replace(axis=stored.axes[packed.axis]), format)
-    groups = [[stored.axes[axis] for axis in group] for group in plan.stored]
-    order = [axis for group in groups for axis in group if values.shape[axis] != 1]
-    in_place = values is stored.codes and order == sorted(order)
-    form = Layout(format, plan.transposed, where)
-    return Matrix(merged(values, groups), form, stored.stack if in_place else None)
+    stored, packed = layout.stored_codes(w), packed_axis(w)
+    order = [stored.axes[axis] for axis in plan.order]
+    long = [axis for axis in order if stored.codes.shape[axis] != 1]
+    packed = packed and packed._replace(axis=plan.order.index(packed.axis))
+    ranks = tuple(map(len, plan.stored))
+    form = Layout(format_of(w._meta.scheme), plan.transposed, packed, ranks=ranks)
+    return Matrix(
+        arranged(stored.codes, order), form, stored.stack if long == sorted(long) else None
+    )

@@ -108,16 +108,13 @@ def quantize_rows(x: jax.Array, results: list[Any]) -> Any:
     return jax.ffi.ffi_call("jaxquant_quantize_rows", results)(x.astype(jnp.float32))
 
 
-def _is_group(size: int) -> bool:
+def is_group(size: int) -> bool:
     return size >= 8 and size.bit_count() == 1
 
 
 def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
-    """Whether the kernel has a `code_dot` for these operands."""
+    """Whether the kernel has a `code_dot` for these operands, once their axes are merged."""
     format, summed = layout.format, 1 + layout.transposed
-    if layout.weave:  # Once `woven.run_by_run` has rearranged it.
-        read = format.bits == 4 or (format.bits == 8 and format.is_integer)
-        return read and layout.weave.axis == summed and _is_group(layout.group_size or 8)
     if format.bits == 4:
         if layout.packed is None or layout.packed.axis != summed:
             return False
@@ -136,7 +133,7 @@ def takes(x: Any, values: Any, scales: Sequence[Any], layout: Layout) -> bool:
     if length > _MAX_CONVERTED:
         return False
     groups = scales[0].shape[summed - 3]
-    grouped = _is_group(size) and groups == -(-length // size) if size else groups == 1
+    grouped = is_group(size) and groups == -(-length // size) if size else groups == 1
     return grouped and scales[0].shape[-summed] == layout.shape(values)[3 - summed]
 
 

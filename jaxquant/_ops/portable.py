@@ -1,5 +1,6 @@
 """`code_dot` in plain XLA operations: directly, and in the form that XLA runs well on a CPU."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes, packing
+from jaxquant._array.blocks import Shape
 from jaxquant._array.formats import FORMATS, Format
 from jaxquant._array.packing import Packed
 from jaxquant._array.scales import widened
@@ -19,35 +21,64 @@ _PANEL_ELEMENTS = 1 << 20
 _Read = Callable[[jax.Array], jax.Array]
 
 
-class Weave(NamedTuple):
-    """An axis on which several runs take turns. Bytes and groups hold the codes of one run each."""
-
-    axis: int
-    runs: int
-
-
 class Layout(NamedTuple):
-    """How a batch of matrices is stored."""
+    """How a batch of matrices is stored. The batch and each side may have any number of axes."""
 
     format: Format
     # Whether they are (n, k) and not (k, n).
     transposed: bool
     packed: Packed | None = None
     group_size: int | None = None
-    # Only `code_dot` takes one; see woven.py.
-    weave: Weave | None = None
+    # The number of axes in the batch, and in each side as stored.
+    ranks: tuple[int, ...] = (1, 1, 1)
 
-    def shape(self, values: Any) -> tuple[int, ...]:
-        return packing.unpacked_shape(values.shape[-3:], self.packed)
+    @property
+    def ndim(self) -> int:
+        return sum(self.ranks)
 
-    def result_shape(self, x: Any, values: Any) -> tuple[int, ...]:
-        return values.shape[-3], x.shape[1], self.shape(values)[1 if self.transposed else 2]
+    @property
+    def stored(self) -> list[range]:
+        ends = itertools.accumulate(self.ranks, initial=0)
+        return [range(*pair) for pair in itertools.pairwise(ends)]
+
+    @property
+    def summed(self) -> range:
+        return self.stored[1 + self.transposed]
+
+    @property
+    def columns(self) -> range:
+        return self.stored[2 - self.transposed]
+
+    def shape(self, values: Any) -> Shape:
+        return packing.unpacked_shape(values.shape[values.ndim - self.ndim :], self.packed)
+
+    def rows(self, x: Any) -> range:
+        """Their axes, in x and in the result."""
+        return range(self.ranks[0], x.ndim - len(self.summed))
+
+    def result_shape(self, x: Any, values: Any) -> Shape:
+        shape, rows = self.shape(values), [x.shape[axis] for axis in self.rows(x)]
+        return *shape[: self.ranks[0]], *rows, *(shape[axis] for axis in self.columns)
+
+    def for_each(self, x: jax.Array, values: Any) -> jax.Array:
+        """x, repeated for each matrix that shares it."""
+        outer = self.ranks[0]
+        return jnp.broadcast_to(x, self.shape(values)[:outer] + x.shape[outer:])
+
+    def per_row(self, array: jax.Array) -> jax.Array:
+        """What has x's axes and is the same all along the sum, with the result's."""
+        return array.reshape(array.shape[: self.rows(array).stop] + (1,) * len(self.columns))
+
+    def per_column(self, array: jax.Array, x: Any) -> jax.Array:
+        """What has the weight's axes and is the same all along the sum, with the result's."""
+        outer, columns = array.shape[: self.ranks[0]], [array.shape[a] for a in self.columns]
+        return array.reshape((*outer, *[1] * len(self.rows(x)), *columns))
 
     def is_per_column(self, scales: Sequence[Any]) -> bool:
         """Whether these are one float32 scale for each output, which can wait for the sum."""
-        if len(scales) != 1 or self.group_size or self.weave or scales[0].dtype != jnp.float32:
+        if len(scales) != 1 or self.group_size or scales[0].dtype != jnp.float32:
             return False
-        return scales[0].shape[-1 if self.transposed else -2] == 1
+        return all(scales[0].shape[axis - self.ndim] == 1 for axis in self.summed)
 
 
 def result_dtype(x_dtype: Any) -> Any:
@@ -76,11 +107,12 @@ def _matrix(values: jax.Array, scales: Any, layout: Layout, dtype: Any) -> jax.A
     return ((levels - zero[0] if zero else levels) * scale).astype(dtype)
 
 
-def _dot(a: jax.Array, b: jax.Array, b_axis: int, precision: Any) -> jax.Array:
-    options = {"precision": precision, "preferred_element_type": result_dtype(a.dtype)}
-    if a.shape[0] == 1:  # XLA's fastest dots have no batch axis.
-        return lax.dot_general(a[0], b[0], (((1,), (b_axis - 1,)), ((), ())), **options)[None]
-    return lax.dot_general(a, b, (((2,), (b_axis,)), ((0,), (0,))), **options)
+def _dot(a: jax.Array, b: jax.Array, summed: Any, precision: Any, outer: int = 1) -> jax.Array:
+    """The last axes of `a` meet those of `b` that are `summed`. The first `outer` are a batch."""
+    if outer and a.shape[0] == 1:  # XLA's fastest dots have no batch axis.
+        return _dot(a[0], b[0], [axis - 1 for axis in summed], precision, outer - 1)[None]
+    numbers = (range(a.ndim - len(summed), a.ndim), summed), (range(outer), range(outer))
+    return lax.dot_general(a, b, numbers, precision, preferred_element_type=result_dtype(a.dtype))
 
 
 def direct(
@@ -90,12 +122,14 @@ def direct(
     if layout.format.bits == 8 and not layout.format.is_integer:
         # Accelerators convert float8 themselves, and its levels are then as plain as integers.
         values, layout = values.astype(x.dtype), layout._replace(format=FORMATS["int8"])
-    return _dot(x, _matrix(values, scales, layout, x.dtype), 1 + layout.transposed, precision)
+    matrix = _matrix(values, scales, layout, x.dtype)
+    return _dot(x, matrix, layout.summed, precision, layout.ranks[0])
 
 
 def on_cpu(
     x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
 ) -> jax.Array:
+    """For operands of three axes each."""
     if not are_known(*values.shape[1:]):  # No panels can be chosen.
         return direct(x, values, *scales, layout=layout, precision=precision)
     packed, count = layout.packed, packing.per_byte(layout.format)
@@ -176,8 +210,8 @@ def _by_panels(
         own_scales = [cut(param, run) if run else param for param in scales]
         panel = _matrix(read(cut(values, per_byte)), own_scales, own, x.dtype)
         if transposed:
-            return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, 1, precision), start, 1)
-        return out + _dot(lax.dynamic_slice_in_dim(x, start, size, 2), panel, 1, precision)
+            return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, [1], precision), start, 1)
+        return out + _dot(lax.dynamic_slice_in_dim(x, start, size, 2), panel, [1], precision)
 
     out = lax.full_like(x, 0, shape=(batch, rows, m) if transposed else (batch, m, columns))
     whole, rest = divmod(rows, height)

@@ -14,9 +14,8 @@ from jaxquant._array.scheme import format_of
 from jaxquant._array.symbolic import are_known, surely
 from jaxquant._ops import portable
 from jaxquant._ops.code_dot import code_dot
-from jaxquant._ops.matrix import Axes, Matrix, Plan, merged
+from jaxquant._ops.matrix import Axes, Matrix, Plan, arranged
 from jaxquant._ops.portable import Layout
-from jaxquant._ops.woven import as_woven
 
 
 def varies(q: QArray, axes: Axes) -> bool:
@@ -52,40 +51,18 @@ def float_sums(x: jax.Array, w: QArray, matrix: Matrix, plan: Plan, dot: Any) ->
         # Taken off a whole sum, a zero point would leave that sum's rounding error in the result.
         if w.zero_point is not None:
             params.append(_filled(w, w.zero_point, plan.summed))
-        return matrix.times(dot, x, *(merged(p, plan.stored) for p in params))
+        return matrix.times(dot, x, *(arranged(p, plan.order) for p in params))
     if not varies(w, plan.columns) and axis not in plan.summed:
-        arrange = lambda p: merged(p, (plan.outer, plan.columns, plan.summed)).astype(working)
-        x = x.astype(working) * arrange(scale_of(w, plan.columns))
+        rows = matrix.layout.rows(x)
+        like_x = lambda p: arranged(p, [*plan.outer, *[None] * len(rows), *plan.summed])
+        x = x.astype(working) * like_x(scale_of(w, plan.columns)).astype(working)
         out = matrix.times(dot, x)
         if (zero := zero_of(w, plan.columns)) is not None:
-            out -= (x * arrange(zero)).sum(-1, keepdims=True)
+            sums = (x * like_x(zero).astype(working)).sum(range(rows.stop, x.ndim), keepdims=True)
+            out -= matrix.layout.per_row(sums)
         return out
-    if woven := as_woven(w, plan):
-        return dot(x, *woven[0], layout=woven[1])
-    scales, size = _grouped(w, plan)
-    return matrix.times(dot, x, *(merged(p, plan.stored) for p in scales), group=size)
-
-
-def _grouped(w: QArray, plan: Plan) -> tuple[list[jax.Array], int | None]:
-    """The scale and any zero point in a form that survives the merge, and their group size."""
-    axis, size = blocks.grouped_axis(w.scale.shape, w.shape), group_size(w)
-    params = [p for p in (w.scale, w.zero_point) if p is not None]
-    # Groups survive where they lie along a merged axis's last and divide it, or fill it alone.
-    if any(
-        group[-1:] == [axis] and (len(group) == 1 or w.shape[group[-1]] % (size or 1) == 0)
-        for group in plan.stored[1:]
-    ):
-        shape = [w.scale.shape[a] if a == axis else n for a, n in enumerate(w.shape)]
-        return [jnp.broadcast_to(p, shape) for p in params], size
-    # Shorter ones may, as where a group ends with each head of attention.
-    last, filled = plan.summed[-1], [_filled(w, p, ()) for p in params]
-    if not are_known(length := w.shape[last]):
-        return filled, None
-    run = math.gcd(size or 1, length) if last == axis else length // max(w.scale.shape[last], 1)
-    run &= -run  # The kernel's groups are powers of two.
-    if run < 2:
-        return filled, None
-    return [lax.slice_in_dim(p, 0, length, run, last) for p in filled], run
+    params = [arranged(p, plan.order) for p in (w.scale, w.zero_point) if p is not None]
+    return matrix.times(dot, x, *params, group=group_size(w))
 
 
 def longest_exact_sum(x_is_affine: bool, w_is_affine: bool) -> int:
@@ -99,13 +76,20 @@ def has_integer_sums(length: int) -> bool:
 
 
 def integer_sums(x: jax.Array, x_zero: Any, w: Matrix, w_zero: Any, dtype: Any) -> jax.Array:
-    """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats."""
-    longest, length = longest_exact_sum(x_zero is not None, w_zero is not None), x.shape[2]
-    if length > longest:
-        values = packing.unpack(w.values, w.layout.packed, w.layout.format)
-        form, cuts = w.layout._replace(packed=None), list(range(longest, length, longest))
-        parts = [Matrix(part, form, None) for part in jnp.split(values, cuts, 1 + form.transposed)]
-        pieces = zip(jnp.split(x, cuts, 2), parts, strict=True)
+    """The sums of (x - x_zero) * (w - w_zero), exact in int32, as floats.
+
+    Each zero point has the result's axes.
+    """
+    form, first = w.layout, w.layout.rows(x).stop
+    longest = longest_exact_sum(x_zero is not None, w_zero is not None)
+    if (length := math.prod(x.shape[first:])) > longest:
+        axis = _longest(x, range(first, x.ndim))
+        step = max(longest * x.shape[axis] // length, 1)
+        cuts = list(range(step, x.shape[axis], step))
+        values = packing.unpack(w.values, form.packed, form.format)
+        parts = jnp.split(values, cuts, form.summed[axis - first])
+        matrices = [Matrix(part, form._replace(packed=None), None) for part in parts]
+        pieces = zip(jnp.split(x, cuts, axis), matrices, strict=True)
         sums = [integer_sums(a, x_zero, b, w_zero, dtype) for a, b in pieces]
         return sum(sums[1:], sums[0])
     wide = lambda array: array.astype(jnp.int32)
@@ -116,19 +100,31 @@ def integer_sums(x: jax.Array, x_zero: Any, w: Matrix, w_zero: Any, dtype: Any) 
         out -= wide(x_zero) * w_sums
     if w_zero is not None:
         # As a product, since a reduction would first make a copy of x in int32.
-        x_sums = code_dot(x, _row_of_ones(x), layout=Layout(FORMATS["int8"], transposed=True))
+        ranks = form.ranks[0], len(form.rows(x)), len(form.summed)
+        plain = Layout(FORMATS["int8"], transposed=True, ranks=ranks)
+        x_sums = code_dot(x, _row_of_ones(x, form), layout=plain)
+        x_sums = x_sums.reshape(x.shape[:first] + (1,) * len(form.columns))
         out -= (x_sums if x_zero is None else x_sums - wide(x_zero) * length) * wide(w_zero)
     return out.astype(dtype)
 
 
+def _longest(x: jax.Array, axes: Axes) -> int:
+    return max(axes, key=lambda axis: x.shape[axis] if are_known(x.shape[axis]) else math.inf)
+
+
 def _with_column_sums(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
     """A row of ones gives them: alone, or joined to x where that copy spares a longer pass."""
-    rows, columns = w.layout.result_shape(x, w.values)[1:]
-    if surely(lambda: 4 * rows > columns):
-        return w.times(code_dot, x), w.times(code_dot, _row_of_ones(x))
-    out = w.times(code_dot, jnp.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=1))
-    return out[:, :-1], out[:, -1:]
+    rows, shape = w.layout.rows(x), w.layout.result_shape(x, w.values)
+    count = math.prod(shape[axis] for axis in rows)
+    if surely(lambda: 4 * count > math.prod(shape[rows.stop :])):
+        return w.times(code_dot, x), w.times(code_dot, _row_of_ones(x, w.layout))
+    axis = _longest(x, rows)
+    padding = blocks.replaced([(0, 0)] * x.ndim, axis, (0, 1))
+    both = w.times(code_dot, jnp.pad(x, padding, constant_values=1))
+    out, sums = jnp.split(both, [shape[axis]], axis)
+    return out, sums
 
 
-def _row_of_ones(x: jax.Array) -> jax.Array:
-    return lax.full_like(x, 1, shape=(x.shape[0], 1, x.shape[2]))
+def _row_of_ones(x: jax.Array, layout: Layout) -> jax.Array:
+    rows = layout.rows(x)
+    return lax.full_like(x, 1, shape=[1 if a in rows else n for a, n in enumerate(x.shape)])
