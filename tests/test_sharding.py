@@ -64,20 +64,59 @@ def test_sharded_parameters_stay_sharded_and_give_the_same_result(recipe, kind):
         assert qparams[name].values.addressable_shards[0].data.size * 2 == single[name].values.size
 
 
+SIZES = {"b": 2, "t": 4, "d": 64, "q": 3, "h": 4, "k": 64, "H": 32, "K": 8}
+
+
 @each_kind
-@pytest.mark.parametrize("recipe", ["w4", "w4a8"])
-def test_heads_stay_sharded_when_groups_lie_across_them(recipe, kind):
-    where = {"out_sharding": P()} if kind == AxisType.Explicit else {}
-    layer, mesh = lambda w, x: jnp.einsum("thk,hkd->td", x, w, **where), mesh_of(kind)
+@pytest.mark.parametrize(
+    ("formula", "split", "recipe"),
+    [
+        ("td,dqhk->tqhk", "h", "w8a8"),
+        ("td,dhk->thk", "k", "w4"),
+        ("thk,hkd->td", "k", "w8"),
+        ("thk,dhk->td", "k", "nf4"),
+        ("tHK,HKd->td", "H", "w4a8"),  # Here the groups lie across the heads.
+        ("tHK,HKd->td", "K", "w4"),
+        ("btd,dk->btk", "t", "w8a8"),
+    ],
+)
+def test_any_axis_stays_split_forward_and_backward(formula, split, recipe, kind):
+    letters, mesh = re.split(",|->", formula), mesh_of(kind)
+    x, w, slope = (uneven(*map(SIZES.get, axes)) for axes in letters)
+    x_spec, w_spec, out_spec = (P(*("x" if a == split else None for a in axes)) for axes in letters)
+    where = {"out_sharding": out_spec} if kind == AxisType.Explicit else {}
+    layer = lambda w, x: jnp.einsum(formula, x, w, **where)
+
+    def both_ways(q, x, slope):
+        out, pull = jax.vjp(lambda x: jq.lift(layer, strict=True)(q, x), x)
+        return out, *pull(slope)
+
     with jax.set_mesh(mesh):
-        w = jax.device_put(uneven(32, 8, 64), on(mesh, P("x")))
-        x = jax.device_put(X.reshape(4, 32, 8), on(mesh, P(None, "x")))
-        q = jq.quantize_params(layer, w, x, recipe=recipe)
-        compiled = jax.jit(jq.lift(layer, strict=True)).lower(q, x).compile()
-        out = compiled(q, x)
-    rounded = jq.quantize(X, jq.Scheme(reduce_axis=1)) if recipe == "w4a8" else X
-    assert_close(out, decoded(rounded) @ decoded(q).reshape(256, 64))
-    assert gathered_elements(compiled) <= X.size
+        w, *rest = jax.device_put((w, x, slope), on(mesh, (w_spec, x_spec, out_spec)))
+        q = jq.quantize_params(layer, w, rest[0], recipe=recipe)
+        compiled = jax.jit(both_ways).lower(q, *rest).compile()
+        out, d_x = compiled(q, *rest)
+    summed = tuple(i for i, a in enumerate(letters[0]) if a not in letters[2])
+    rounded = jq.quantize(x, jq.Scheme(reduce_axis=summed)) if "a8" in recipe else x
+    assert_close(out, np.einsum(formula, decoded(rounded), decoded(q)))
+    assert_close(d_x, np.einsum("{2},{1}->{0}".format(*letters), decoded(slope), decoded(q)))
+    assert gathered_elements(compiled) == 0
+
+
+@pytest.mark.parametrize(
+    ("layer", "w_spec", "x_spec"),
+    [
+        (lambda w, x: jax.vmap(lambda x: x @ w[0])(x), P(), P(None, "x")),
+        (lambda w, x: jax.vmap(jax.vmap(jnp.dot), (0, None))(x, w), P("x"), P(None, "x")),
+        (lambda w, x: x @ w[1], P("x"), P()),
+    ],
+)
+def test_mapped_and_indexed_axes_stay_split(layer, w_spec, x_spec):
+    x, q = uneven(3, 4, 64), jq.quantize(uneven(4, 64, 8), jq.Scheme("int4", reduce_axis=1))
+    placed = jax.device_put((q, x), jq.leaf_shardings((q, x), on(mesh_of(), (w_spec, x_spec))))
+    compiled = jax.jit(jq.lift(layer, strict=True)).lower(*placed).compile()
+    assert_close(compiled(*placed), layer(q.dequantize(), x))
+    assert gathered_elements(compiled) == 0
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", "w4", "w4a8", "nf4"])

@@ -53,10 +53,13 @@ def _abstract(x: Any, values: Any, *_: Any, layout: Layout, **params: Any) -> An
     return x.update(shape=shape, dtype=jnp.dtype(portable.result_dtype(x.dtype)), weak_type=False)
 
 
-def _one_layer(operands: Any, layout: Layout) -> list[jax.Array]:
+def _sliced(stack: jax.Array, layer: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(stack, layer, 0, False)
+
+
+def _one_layer(operands: Any, layout: Layout, pick: Any = _sliced) -> list[jax.Array]:
     *weight, layer = operands
-    pick = lambda stack: lax.dynamic_index_in_dim(stack, layer, 0, False)
-    return [pick(array) if array.ndim > layout.ndim else array for array in weight]
+    return [pick(array, layer) if array.ndim > layout.ndim else array for array in weight]
 
 
 def _rounded(x: jax.Array, layout: Layout) -> jax.Array:
@@ -104,13 +107,13 @@ def _transpose(cotangent: Any, x: Any, values: Any, *rest: Any, **params: Any) -
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
-    """The product is linear in each of its float operands: x and the scale."""
+    """The product is linear in x and in the scale. Codes are constants, float8 ones too."""
     terms = [
         code_dot_p.bind(
             *primals[:i], tangent, *primals[i + 1 :], **params | ({} if i else {"quantize": False})
         )
         for i, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+        if i != 1 and not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     ]
     out = code_dot_p.bind(*primals, **params)
     return out, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(out).to_tangent_aval())
@@ -171,11 +174,20 @@ def _on_one_cpu(
     return fun(x, *arrays, *weight[len(own) :], layout=layout, **params).reshape(shape)
 
 
+def _on_many_cpus(x: jax.Array, *weight: Any, stacked: bool, **params: Any) -> jax.Array:
+    # For a dynamic slice, XLA would give each device the whole of a stack that is split by layer.
+    taken = functools.partial(jnp.take, axis=0, mode="clip")
+    arrays = _one_layer(weight, params["layout"], taken) if stacked else weight
+    return _portably(portable.direct, x, *arrays, stacked=False, **params)
+
+
 def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     types: Any = ctx.avals_in
     # Inside a shard_map, JAX cannot fill in the symbolic sizes of a loop.
     loopless = not are_known(*types[0].shape) and types[0].sharding.mesh.manual_axes
-    if loopless or any(0 in aval.shape for aval in types) or native.is_partitioned(ctx):
+    if native.is_partitioned(ctx):
+        fun: Any = _on_many_cpus
+    elif loopless or any(0 in aval.shape for aval in types):
         fun = functools.partial(_portably, portable.direct)
     else:
         fun = functools.partial(_on_one_cpu, native.kernel_for(ctx))

@@ -67,6 +67,17 @@ def test_values_and_derivatives_on_each_kernel(kernel, scheme):
     assert_close(jax.jvp(lambda x: jq.matmul(x, w), (x,), (x,))[1], decoded(x) @ decoded(w))
 
 
+@pytest.mark.parametrize(("axis", "group_size"), [(0, None), (1, None), (0, 8)])
+def test_float8_codes_are_constants_to_jax_grad(axis, group_size):
+    scheme = jq.Scheme("float8_e4m3fn", reduce_axis=axis, group_size=group_size)
+    w, x = jq.quantize(uneven(16, 4), scheme), uneven(2, 16)
+    slope = jax.grad(lambda w: jq.matmul(x, w).sum())(w)
+    terms = decoded(x).sum(0)[:, None] * decoded(w)
+    sums = np.add.reduceat(terms, range(0, w.shape[axis], group_size or 16), axis)
+    assert_close(slope.scale, sums / decoded(w.scale))
+    assert not np.asarray(slope.values, np.float32).any()
+
+
 @pytest.mark.parametrize("scheme", [PER_COLUMN, PER_ROW, GROUPED], ids=str)
 def test_the_gradient_reaches_scales(scheme):
     w, x = jq.quantize(uneven(70, 9), scheme), uneven(5, 70)
@@ -108,6 +119,14 @@ def test_long_sums_of_extreme_codes_do_not_wrap(kernel, dtype, symmetric, length
     )
     expected = length * (128 if symmetric else 255) ** 2
     np.testing.assert_allclose(full(2, length) @ full(length, 3), expected, rtol=2e-7)
+
+
+@pytest.mark.parametrize("shape", [(3, 200, 200), (2, 40_000)])
+def test_a_long_sum_over_several_axes_does_not_wrap(shape):
+    scheme = jq.Scheme(symmetric=False)
+    full = jq.QArray.from_codes(np.full(shape, -128, "int8"), scheme, scale=1.0, zero_point=127)
+    out = jq.lift(lambda a: jnp.tensordot(a, a, a.ndim), strict=True)(full)
+    np.testing.assert_allclose(out, full.size * 255**2, rtol=2e-7)
 
 
 @pytest.mark.parametrize("shapes", [((0, 4), (4, 3)), ((2, 0), (0, 3)), ((2, 4), (4, 0))])

@@ -1,11 +1,11 @@
-"""Groups that lie across the heads of attention's output layer."""
+"""Sums over several axes, as out of attention's heads, wherever their groups lie."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from oracles import NATIVE, PER_ROW, assert_close, decoded, uneven
+from oracles import NATIVE, PER_ROW, assert_close, decoded, largest_temporary, uneven
 
 import jaxquant as jq
 
@@ -53,6 +53,25 @@ def test_inputs_and_scales_get_their_gradients(kernel, dtype, symmetric, group_s
     assert_close(d_x, np.einsum("td,hkd->thk", slope, decoded(q)))
     terms = np.einsum("td,thk->hkd", slope, decoded(x)) * decoded(q)
     assert_close(d_q.scale, np.add.reduceat(terms, range(0, 19, group_size or 19)) / q.scale)
+
+
+def test_groups_along_the_middle_of_three_summed_axes_run_natively(kernel):
+    x, scheme = uneven(2, 3, 21, 5), jq.Scheme("int4", symmetric=False, reduce_axis=1, group_size=8)
+    q = jq.quantize(uneven(3, 21, 5, 9), scheme)
+    fn = jax.jit(jq.lift(lambda w, x: jnp.tensordot(x, w, 3), strict=True))
+    assert ("@jaxquant_dot" in fn.lower(q, x).as_text()) == (kernel in NATIVE)
+    assert_close(fn(q, x), np.tensordot(decoded(x), decoded(q), 3))
+
+
+@pytest.mark.parametrize("width", [32, 80])
+def test_codes_are_read_from_their_stack_even_if_scales_are_not(kernel, width):
+    model = lambda w, x: lax.scan(lambda _, w: (None, layer(w, x)), None, w)[1]
+    x = uneven(1, 4, width)
+    q = jq.quantize(uneven(2, 4, width, 512), jq.Scheme("int4", reduce_axis=2, group_size=32))
+    expected = np.einsum("thk,lhkd->ltd", decoded(x), decoded(q))
+    assert_close(jax.jit(jq.lift(model, strict=True))(q, x), expected)
+    if kernel in NATIVE:
+        assert largest_temporary(jq.lift(model), q, x) < q.values.nbytes / 2
 
 
 def test_heads_of_size_one_run_natively(kernel):
