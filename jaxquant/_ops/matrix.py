@@ -83,6 +83,5 @@ def as_matrix(w: QArray, plan: Plan) -> Matrix:
     packed = packed and packed._replace(axis=plan.order.index(packed.axis))
     ranks = tuple(map(len, plan.stored))
     form = Layout(format_of(w._meta.scheme), plan.transposed, packed, ranks=ranks)
-    return Matrix(
-        arranged(stored.codes, order), form, stored.stack if long == sorted(long) else None
-    )
+    in_place = long == sorted(long)
+    return Matrix(arranged(stored.codes, order), form, stored.stack if in_place else None)

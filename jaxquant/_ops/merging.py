@@ -75,13 +75,15 @@ def _scales(scales: Weight, shape: Shape, layout: Layout) -> tuple[Weight, int |
             return spread(replaced(shape, last, own[last])), size
     # Shorter ones may, as where a group ends with each head of attention.
     for *_, last in filter(None, sides):
-        if are_known(length := shape[last]):
-            run = math.gcd(size or 1, length) if last == grouped else length // own[last]
-            run &= -run  # The kernel's groups are powers of two.
-            if run > 1 and own == replaced(shape, last, length // run):
-                return scales, run
-            if run > 1:
-                return [lax.slice_in_dim(p, 0, length, run, last) for p in filled()], run
+        if not are_known(length := shape[last]):
+            continue
+        run = math.gcd(size or 1, length) if last == grouped else length // own[last]
+        run &= -run  # The kernel's groups are powers of two.
+        if run == 1:
+            continue
+        if own == replaced(shape, last, length // run):
+            return scales, run
+        return [lax.slice_in_dim(p, 0, length, run, last) for p in filled()], run
     return filled(), None
 
 
