@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
+from meshes import gathered_elements, mesh_of, on
 from oracles import assert_close, decoded, uneven
 
 import jaxquant as jq
@@ -21,25 +22,12 @@ SPECS = {"up": P(None, "x"), "down": P(None, "x", None), "bias": P()}
 each_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
 
-def mesh_of(kind=AxisType.Auto):
-    return jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
-
-
-def on(mesh, specs):
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-
-
 def model(p, x, kind=AxisType.Auto):
     def layer(x, w):
         where = {"out_sharding": P(None, "x")} if kind == AxisType.Explicit else {}
         return jnp.tanh(jnp.dot(x, w, **where)), None
 
     return lax.scan(layer, x @ p["up"] + p["bias"][None], p["down"])[0]
-
-
-def gathered_elements(compiled):
-    shapes = re.findall(r"= \(?\w+\[([\d,]*)\].* all-(?:gather|to-all)", compiled.as_text())
-    return max((np.prod([int(n) for n in s.split(",") if n]) for s in shapes), default=0)
 
 
 @each_kind

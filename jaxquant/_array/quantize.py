@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant._array import blocks, checks, codes, taps
 from jaxquant._array.calibration import MinMax
+from jaxquant._array.meshes import summed
 from jaxquant._array.meta import Meta
 from jaxquant._array.packing import storage
 from jaxquant._array.qarray import QArray, assemble, packed_axis, rebuild
@@ -106,7 +107,7 @@ class _Call:
 def _prepare(
     x: Any, scheme: Scheme, scale: Any, zero_point: Any, key: Any
 ) -> tuple[_Call, tuple[jax.Array, jax.Array, jax.Array | None, Any]]:
-    x = checks.checked_floats(x.dequantize() if isinstance(x, QArray) else x)
+    x = summed(checks.checked_floats(x.dequantize() if isinstance(x, QArray) else x))
     call = _Call(checks.checked_scheme(scheme), may_clip=scale is not None or clips(scheme))
     if key is not None and not isinstance(key, jax.Array):
         raise TypeError(f"key must be a PRNG key, such as jax.random.key(0), not {key!r}.")

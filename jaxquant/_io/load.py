@@ -200,7 +200,7 @@ def _sharding(template: Any) -> Any:
         return sharding
     if not (mesh := jax.sharding.get_mesh()).empty:
         return sharding.update(mesh=mesh)
-    if any(sharding.spec):
+    if any(sharding.spec.partitions):
         raise ValueError(
             "the template is sharded over an abstract mesh. Call jq.load inside jax.set_mesh(mesh)."
         )

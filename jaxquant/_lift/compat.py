@@ -7,6 +7,8 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from jaxquant._array import meshes
+
 # Primitives that run one jaxpr on all their operands.
 CALLS = ("jit", "closed_call", "call", "eval_jaxpr")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -72,6 +74,12 @@ def in_context(eqn: JaxprEqn, run: Callable[[], list[Any]]) -> list[Any]:
 
 def location(eqn: JaxprEqn) -> str:
     return source_info_util.summarize(eqn.source_info)
+
+
+def explicit_sharding(eqn: JaxprEqn) -> Any:
+    """That of any operand or result that has one."""
+    found = (meshes.explicit_sharding(var.aval) for var in (*eqn.invars, *eqn.outvars))
+    return next(filter(None, found), None)
 
 
 def varying_axes(array: Any) -> frozenset[Any]:

@@ -14,6 +14,7 @@ from jaxquant._array.extras import is_mark
 from jaxquant._array.qarray import QArray, carrying_taps, dequantize, packed, rebuild, unpacked
 from jaxquant._array.symbolic import are_known
 from jaxquant._lift import compat, control_flow, rules
+from jaxquant._lift.observer import Observer
 from jaxquant._lift.values import Named, unnamed
 from jaxquant._ops import placement
 
@@ -27,17 +28,6 @@ class Use:
     quantized: bool
     reason: str
     location: str
-
-
-@dataclasses.dataclass(eq=False)
-class Observer:
-    """Folds the input of every weight that has a mark into `tally`, a pytree of arrays."""
-
-    tally: Any
-    # (tally, weight, input, equation, the weight's place among its operands) -> tally
-    fold: Callable[[Any, QArray, jax.Array, JaxprEqn, int], Any]
-    # Whether a layer that cannot be observed is an error, or is passed over.
-    required: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +109,8 @@ class Interpreter:
         if self.observer is not None and primitive.name in ("dot_general", "conv_general_dilated"):
             for side, weight in enumerate(operands):
                 if isinstance(weight, QArray) and any(map(is_mark, weight._extras)):
-                    x = meshes.replicated(jax.lax.stop_gradient(dequantize(operands[1 - side])))
-                    weight = rebuild(weight, extras=meshes.replicated(weight._extras))
-                    self.observer.tally = self.observer.fold(self.tally, weight, x, eqn, side)
+                    x = jax.lax.stop_gradient(dequantize(operands[1 - side]))
+                    self.observer.fold_in(weight, x, eqn, side)
         candidates = rules.rules_for(primitive, operands)
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
@@ -138,7 +127,13 @@ class Interpreter:
         if recurse is not None:
             return recurse(self, eqn, args)
         reason = _why_declined(eqn) if candidates else "it has no rule"
-        return compat.bind(eqn, [self.dequantized(arg, eqn, reason) for arg in args])
+        floats = [
+            meshes.typed_as(self.dequantized(arg, eqn, reason), var.aval)
+            if isinstance(arg, Named)
+            else arg
+            for arg, var in zip(args, eqn.invars, strict=True)
+        ]
+        return compat.bind(eqn, floats)
 
 
 def _why_declined(eqn: JaxprEqn) -> str:
@@ -155,9 +150,8 @@ def _run_jitted(interpreter: Interpreter, jaxpr: Any, version: int, args: list[A
 
 def _applied(rule: Any, eqn: JaxprEqn, operands: list[Any]) -> Any:
     """Rules know nothing of explicit sharding, so under it XLA is left to place their arrays."""
-    types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    sharding = next(filter(None, map(meshes.explicit_sharding, types)), None)
-    if sharding is None or eqn.primitive.name in ("device_put", "pvary"):
+    sharding = compat.explicit_sharding(eqn)
+    if sharding is None or eqn.primitive.name in ("device_put", "pvary", "reshard"):
         return rule(*operands, **eqn.params)
 
     def run(tree: Any) -> Any:
@@ -167,7 +161,8 @@ def _applied(rule: Any, eqn: JaxprEqn, operands: list[Any]) -> Any:
         return carrying_taps(_checked(eqn, rule, out if eqn.primitive.multiple_results else [out]))
 
     def specs(outs: Any) -> Any:
-        wanted = [sharding.update(spec=aval.sharding.spec) for aval in types[len(eqn.invars) :]]
+        types: list[Any] = [var.aval for var in eqn.outvars]
+        wanted = [sharding.update(spec=aval.sharding.spec) for aval in types]
         return outs and type(outs)(map(placement.shardings_like, outs, wanted))
 
     outs = meshes.in_auto_mode(run, packed(operands), sharding.mesh, specs)

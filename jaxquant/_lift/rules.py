@@ -171,8 +171,7 @@ def _copy(q: QArray, **_: Any) -> Any:
     return q if q._source else layout.each_leaf(q, jnp.copy)
 
 
-# The interpreter gives every result the explicit sharding that its equation asks for.
-@_rule("name", "reshard")
+@_rule("name")
 def _unchanged(q: QArray, **_: Any) -> Any:
     return q
 
@@ -190,6 +189,14 @@ def _vary(q: QArray, *, axes: Any, **_: Any) -> Any:
 @_rule("sharding_constraint")
 def _constrain(q: QArray, *, sharding: Any, **_: Any) -> Any:
     return placement.place(q, sharding, lax.with_sharding_constraint)
+
+
+@_rule("reshard")
+def _reshard(q: QArray, *, dst_sharding: Any, concrete_mesh: Any, **_: Any) -> Any:
+    if jax.typeof(q.values).sharding == dst_sharding:
+        return q
+    target = dst_sharding.update(mesh=concrete_mesh or dst_sharding.mesh)
+    return placement.place(q, target, jax.reshard)
 
 
 @_rule("device_put")

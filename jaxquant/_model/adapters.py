@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._array import codes
-from jaxquant._array.extras import without_adapter
+from jaxquant._array.extras import adapter_of, without_adapter
 from jaxquant._array.frozen import Frozen, thawed
 from jaxquant._array.qarray import QArray, has_adapter, is_parameter, is_qarray, rebuild
 from jaxquant._array.quantize import requantize
@@ -17,6 +17,7 @@ from jaxquant._array.scheme import is_integer
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import check_matches, matches
 from jaxquant._model.tracing import named_arrays, with_weights
+from jaxquant._ops.placement import placed_like
 
 
 # jq.nnx registers its modules with both functions.
@@ -94,4 +95,7 @@ def _new_adapter(q: QArray, rank: int, key: jax.Array) -> dict[str, jax.Array]:
     matrices = Matrices(q.shape, roles)
     a = jax.random.normal(key, (*matrices.shape_of("sc"), rank), jnp.float32)
     b = jnp.zeros((*matrices.shape_of("sf"), rank), jnp.float32)
-    return {"a": a / math.sqrt(matrices.inputs), "b": b}
+    adapter = {"a": a / math.sqrt(matrices.inputs), "b": b}
+    if not isinstance(q.values, jax.Array):
+        return adapter
+    return adapter_of(placed_like(with_adapter(q, adapter), q.values)._extras)

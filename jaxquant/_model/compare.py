@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._array import codes
+from jaxquant._array.meshes import summed
 from jaxquant._array.qarray import QArray, has_channel_scales, is_qarray, rebuild, split_channel
 from jaxquant._model.observing import count_clipped
 from jaxquant._model.output_error import Judge, Metric
@@ -65,7 +66,8 @@ def compare(
         # As floats, one compiled function serves every layer.
         alone = q if q._meta.activation else q.dequantize()
         effect = judge.on_sample(dict.fromkeys(names, alone)).error
-        errors = weight_error(q, floats[names[0]]), _clipped(q, floats[names[0]])
+        w = summed(floats[names[0]])
+        errors = weight_error(q, w), _clipped(q, w)
         row = " = ".join(names), _described(q), q.nbytes, float(errors[0]), float(errors[1])
         layers.append(LayerReport(*row, inputs_clipped.get(names[0]), effect))
     # By distance from the float model's own score, so that a similarity ranks rightly too.

@@ -15,7 +15,8 @@ from jax import lax
 
 from jaxquant._array.extras import MARK
 from jaxquant._array.qarray import QArray, rebuild
-from jaxquant._lift.interpreter import Interpreter, Observer
+from jaxquant._lift.interpreter import Interpreter
+from jaxquant._lift.observer import Observer
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.progress import with_progress
 from jaxquant._model.running import Batch, Model, Run, check_finite

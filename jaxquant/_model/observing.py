@@ -14,7 +14,8 @@ from jaxquant._array import codes
 from jaxquant._array.calibration import MinMax
 from jaxquant._array.extras import MARK, RANGE
 from jaxquant._array.qarray import QArray, is_qarray, rebuild
-from jaxquant._lift.interpreter import Interpreter, Observer
+from jaxquant._lift.interpreter import Interpreter
+from jaxquant._lift.observer import Observer
 from jaxquant._model.plan import Choice
 from jaxquant._model.running import Run
 from jaxquant._ops.bilinear import conv_places, dot_places, times_channel

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant._array import blocks, codes
+from jaxquant._array.meshes import summed
 from jaxquant._array.qarray import group_size, is_qarray
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.observing import Tally, observe
@@ -93,9 +94,9 @@ def initial_state(
             state["ranges"][name], state["batches"][name] = _averaged(*start, tally)
     for name, q in weights.items() if learn_scales else ():
         # Weights that start at zero have no range to go by. Give them a usual initializer's.
-        empty = blocks.sum_blocks(jnp.abs(params[name]), q.scale.shape, group_size(q)) == 0
+        empty = blocks.sum_blocks(jnp.abs(summed(params[name])), q.scale.shape, group_size(q)) == 0
         inputs = Matrices(q.shape, choices[name].roles).inputs
-        reach = jnp.full(q.scale.shape, 3 / math.sqrt(inputs))
+        reach = jnp.full_like(q.scale, 3 / math.sqrt(inputs), jnp.float32)
         usual = codes.range_parameters(-reach, reach, q.scheme)
         scale, zero_point = jax.tree.map(
             lambda a, b, empty=empty: jnp.where(empty, a, b),

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxquant._array import scales, taps
 from jaxquant._array.extras import RANGE
+from jaxquant._array.meshes import summed
 from jaxquant._array.qarray import QArray, rebuild
 from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import code_range, format_of, reduced_axes
@@ -54,7 +55,7 @@ def quantize_weight(
     q = quantize(x, choice.weight, **given, requires_grad=requires_grad)
     if scale is not None:  # A given scale would hide a NaN.
         q = rebuild(
-            q, scale=jnp.where(jnp.isnan(x).any(), np.array(np.nan, q.scale.dtype), q.scale)
+            q, scale=jnp.where(jnp.isnan(summed(x)).any(), np.array(np.nan, q.scale.dtype), q.scale)
         )
     usage = {"activation": choice.activation, "static": choice.static, "roles": choice.roles}
     return with_range(rebuild(q, is_weight=True, **usage), state.get("ranges", {}).get(name))

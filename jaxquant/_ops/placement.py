@@ -85,7 +85,7 @@ def _check_fits(q: QArray, sharding: NamedSharding, name: str) -> None:
 
 
 def _counts(q: QArray, sharding: NamedSharding) -> list[int]:
-    names = (*sharding.spec, *[None] * q.ndim)[: q.ndim]
+    names = (*sharding.spec.partitions, *[None] * q.ndim)[: q.ndim]
     return [shard_count(sharding.mesh, name) for name in names]
 
 
@@ -122,7 +122,7 @@ def _leaf_sharding(leaf: Any, q: QArray, sharding: Any) -> Any:
         is_codes = leaf.shape[axis] == q.values.shape[axis]
         return _splits_bytes(q, sharding) if is_codes else _splits_groups(q, sharding)
 
-    names = [name if follows(axis) else None for axis, name in enumerate(sharding.spec)]
+    names = [name if follows(axis) else None for axis, name in enumerate(sharding.spec.partitions)]
     return sharding.update(spec=PartitionSpec(*names))
 
 
