@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import P, reshard
+from jax import P, lax, reshard
 from jax.sharding import AxisType, auto_axes
 from meshes import gathered_elements, mesh_of
 from oracles import PER_ROW, assert_close, decoded, uneven
@@ -57,10 +57,17 @@ def test_a_product_and_its_qat_gradients(layer, w_spec, x_spec, recipe):
     assert_close(slopes, (rounded.T @ ones, ones @ decoded(q).T))
 
 
-def test_a_reduced_weight_is_still_reduced_once_dequantized():
-    fn = jq.lift(lambda w, other: reshard(reshard(w, REDUCED) * reshard(other, REDUCED), P()))
-    q = jq.quantize(W)
-    assert_close(jax.jit(fn)(q, W), decoded(q) * W)
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        jnp.multiply,
+        lambda w, other: lax.cond(True, lambda: w * other, lambda: w),
+        lambda w, other: lax.scan(lambda w, _: (w * other, None), w, length=1)[0],
+    ],
+)
+def test_a_reduced_weight_is_still_reduced_once_dequantized(multiply):
+    fn, q = lambda *pair: reshard(multiply(*reshard(pair, REDUCED)), P()), jq.quantize(W)
+    assert_close(jax.jit(jq.lift(fn))(q, W), decoded(q) * W)
 
 
 @pytest.mark.parametrize(("w_spec", "spec"), [(P("x"), P()), (P(), P("x"))])

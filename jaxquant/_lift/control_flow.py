@@ -69,12 +69,13 @@ class _Carry:
     ) -> None:
         sources = compat.forwarded(body)
         self._fixed = [isinstance(x, Named) and sources[i] == first + i for i, x in enumerate(init)]
-        self._float = lambda x: interpreter.dequantized(x, eqn, "the loop changes it")
+        carried = eqn.outvars[: len(init)]
+        self._floats = lambda xs: interpreter.as_floats(xs, carried, eqn, "the loop changes it")
         self.full = _set_aside(init, self._fixed)[1]
         self.init = self.moving(init)
 
     def moving(self, values: Values) -> Values:
-        return [self._float(x) for x in _set_aside(values, self._fixed)[0]]
+        return self._floats(_set_aside(values, self._fixed)[0])
 
 
 def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -134,7 +135,7 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     def branch(jaxpr: Any) -> Values:
         outs = interpreter.run(jaxpr, args[1:])
-        return [interpreter.dequantized(x, eqn, "a branch returns it") for x in outs]
+        return interpreter.as_floats(outs, eqn.outvars, eqn, "a branch returns it")
 
     run = functools.partial(interpreter.threaded(branch), interpreter.tally)
     branches = [functools.partial(run, jaxpr) for jaxpr in eqn.params["branches"]]
@@ -153,7 +154,7 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) ->
         pairs = zip(operands, args, strict=True)
         named = [Named(x, arg.name) if isinstance(arg, Named) else x for x, arg in pairs]
         outs = interpreter.run(compat.called_jaxpr(eqn), named)
-        return [interpreter.dequantized(x, eqn, "a custom derivative returns it") for x in outs]
+        return interpreter.as_floats(outs, eqn.outvars, eqn, "a custom derivative returns it")
 
     def tangent(out: Any, operands: Values, tangents: Values) -> tuple[Any, Values]:
         floats, merge = _set_aside(dequantize(operands[1:]), [t is None for t in tangents[1:]])

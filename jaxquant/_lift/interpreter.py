@@ -95,6 +95,14 @@ class Interpreter:
         self._record(value, eqn, False, reason)
         return value.q.dequantize()
 
+    def as_floats(
+        self, values: Sequence[Any], variables: Sequence[Any], eqn: JaxprEqn, reason: str
+    ) -> list[Any]:
+        """Each value `dequantized`, in the type of the variable that it stands for."""
+        typed = lambda x, var: meshes.typed_as(self.dequantized(x, eqn, reason), var.aval)
+        pairs = zip(values, variables, strict=True)
+        return [typed(x, var) if isinstance(x, Named) else x for x, var in pairs]
+
     def _record(self, value: Named, eqn: JaxprEqn, quantized: bool, reason: str) -> None:
         if self.log is not None:
             use = Use(value.name, eqn.primitive.name, quantized, reason, compat.location(eqn))
@@ -127,13 +135,7 @@ class Interpreter:
         if recurse is not None:
             return recurse(self, eqn, args)
         reason = _why_declined(eqn) if candidates else "it has no rule"
-        floats = [
-            meshes.typed_as(self.dequantized(arg, eqn, reason), var.aval)
-            if isinstance(arg, Named)
-            else arg
-            for arg, var in zip(args, eqn.invars, strict=True)
-        ]
-        return compat.bind(eqn, floats)
+        return compat.bind(eqn, self.as_floats(args, eqn.invars, eqn, reason))
 
 
 def _why_declined(eqn: JaxprEqn) -> str:
