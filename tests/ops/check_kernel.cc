@@ -23,17 +23,20 @@ extern const Kernel kChecked;
 using namespace jaxquant;
 
 static std::mt19937 chance;
-constexpr Fetching kPlain{}, kIntel{true, false}, kZen3{false, false, true}, kZen5{false, true};
-constexpr Fetching kZen1{false, false, false, true};
+constexpr Fetching kPlain{}, kIntel{true}, kZen1{false, false, false, true}, kZen5{false, true};
+constexpr Fetching kZen3{false, false, true, false, true}, kNarrowZen4{false, false, true};
 constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen1, kZen3, kZen5};
 
 constexpr bool operator==(Fetching a, Fetching b) {
-  return a.by_pages == b.by_pages && a.into_first == b.into_first && a.zen3 == b.zen3 &&
-         a.past_caches == b.past_caches;
+  return a.by_pages == b.by_pages && a.into_first == b.into_first &&
+         a.large_panels == b.large_panels && a.past_caches == b.past_caches &&
+         a.by_pages_at_times == b.by_pages_at_times;
 }
 // The five generations of EPYC, and what came before them.
 static_assert(FetchingOfAmd(0x800f12, false) == kZen1 && FetchingOfAmd(0x830f10, false) == kZen3);
 static_assert(FetchingOfAmd(0xa00f11, false) == kZen3 && FetchingOfAmd(0xa10f11, true) == kPlain);
+static_assert(FetchingOfAmd(0xa10f11, false) == kNarrowZen4 &&
+              FetchingOfAmd(0xa50f00, false) == kZen3);
 static_assert(FetchingOfAmd(0xb00f21, true) == kZen5 && FetchingOfAmd(0x660f01, false) == kPlain);
 
 // Writes `value`, which `type` holds exactly, and is a power of two if that is float16.

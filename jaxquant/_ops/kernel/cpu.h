@@ -92,7 +92,10 @@ constexpr Fetching FetchingOfAmd(unsigned version, bool has_avx512) {
   } else if (family == 0x17 && model < 0x30) {
     how.past_caches = true;
   } else {
-    how.zen3 = family >= 0x17 && !has_avx512;
+    // A virtual machine may hide Zen 4's AVX-512.
+    const bool zen4 = family == 0x19 && (model >> 4 == 1 || model >= 0x60);
+    how.large_panels = family >= 0x17 && !has_avx512;
+    how.by_pages_at_times = how.large_panels && !zen4;
   }
   return how;
 }

@@ -19,11 +19,13 @@ struct Fetching {
   bool by_pages;
   // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
   bool into_first;
-  // Zen 2 and 3, which need pages side by side only at times, and have their own panels.
-  bool zen3;
+  // In the larger panels that suit Zen 2 to 4 without VNNI.
+  bool large_panels;
   // Into the first cache and no other, in streams. Zen 1's last cache is so small that one weight
   // would push the caller's own code and data out of it.
   bool past_caches;
+  // By pages in some streams, on Zen 2 and 3. That would cost Zen 4 a fifth.
+  bool by_pages_at_times;
 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.

@@ -53,7 +53,7 @@ struct Panels : Unpacker<Isa, A> {
     // cache. Without a gap, the strips would share cache sets.
     static_assert(Max(8 * kStripSteps * 4, 65 * 32) * kBytes + kFewRows * kMaxStripCols * 4 <=
                   kScratchBytes);
-    if (A::kSplit && fetching_.zen3) {
+    if (A::kSplit && fetching_.large_panels) {
       if (transposed_) return {kStripSteps * (rows_ > 2 * kTileRows ? 8 : 1), 4};
       return cols_ >= 1024 ? Shape{64, 32, 1, true} : Shape{16, 32, 1};
     }
@@ -92,7 +92,7 @@ struct Panels : Unpacker<Isa, A> {
     // With many rows, what the first passes fetched would be evicted by the rest.
     const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
     const bool by_pages =
-        fetching_.by_pages || (A::kInteger && fetching_.zen3 && few && !transposed_);
+        fetching_.by_pages || (A::kInteger && fetching_.large_panels && few && !transposed_);
     const Fetching how{by_pages, fetching_.into_first && few};  // A panel would not fit.
     Ahead next(w_ + 4 * first_ * w_stride_, (transposed_ ? width : 4 * quads) * w_stride_,
                transposed_ ? bytes_ : cols_, w_stride_, how, pace);

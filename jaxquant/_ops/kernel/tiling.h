@@ -49,7 +49,7 @@ bool IsReadAlong(const Problem& p, int64_t cols) {
 
 // Zen 3 streams best in the order of memory, unless rows lie apart or there is little to multiply.
 bool IsStreamedByPages(const Problem& p, int64_t cols) {
-  if (!p.fetching.zen3 || p.m > kStreamRows) return false;
+  if (!p.fetching.by_pages_at_times || p.m > kStreamRows) return false;
   const bool light = HasWholeSums(p) && p.m == 1;
   return p.transposed ? light && p.k >= 3072 : light || cols < p.n;
 }
