@@ -102,6 +102,14 @@ def test_scales_are_learned_and_errors_compared(spec):
     assert layer.weight_error == pytest.approx(np.linalg.norm(decoded(q) - W) / np.linalg.norm(W))
 
 
+def test_an_unreduced_output_is_compared_as_its_sum():
+    layer = lambda w, x: jnp.dot(x, w, out_sharding=P(unreduced={"x"}))
+    w, x = jax.device_put((W, X), (P("x"), P(None, "x")))
+    q = jq.quantize_params(layer, w, x)
+    noise = np.sum((X @ (decoded(q) - W)) ** 2) / np.sum((X @ W) ** 2)
+    assert jq.compare(layer, w, q, [(x,)]).snr_db == pytest.approx(-10 * np.log10(noise), 1e-3)
+
+
 def test_adapters_are_split_as_their_weight_is():
     q = jq.quantize_params(product, jax.device_put(W, P(None, "x")), X, recipe="w4")
     adapted = jq.add_adapters(q, rank=2, key=jax.random.key(0))

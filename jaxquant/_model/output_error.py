@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._array.checks import is_float
+from jaxquant._array.meshes import summed
 from jaxquant._array.qarray import dequantize
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._model.logits import score_outputs
@@ -47,7 +48,7 @@ class Judge:
         self._batches, self._user_metric = batches, metric if callable(metric) else None
         run = model.compiled(lambda run, weights, _: dequantize(run(Interpreter(), weights)))
         # With every parameter given, floats in place of any of them need no new compilation.
-        self._run = lambda batch, weights: run(batch, {**self.trace.params, **weights})
+        self._run = lambda batch, weights: _whole(run(batch, {**self.trace.params, **weights}))
         self._logits, is_vocabulary = _find_logits(self.trace, metric == "kl")
         self.has_floats = any(map(_has_floats, self.trace.jaxpr.out_avals))
         self.metric = "custom" if callable(metric) else metric or ("kl" if is_vocabulary else "snr")
@@ -108,6 +109,10 @@ class Judge:
         )
         error = {"snr": noise, "kl": kl, "custom": total.get("custom", 0) / len(batches)}
         return Score(error[self.metric] or 0.0, snr_db, kl, top1)
+
+
+def _whole(out: Any) -> Any:
+    return jax.tree.map(lambda x: summed(x) if isinstance(x, jax.Array) else x, out)
 
 
 def _has_floats(x: Any) -> bool:

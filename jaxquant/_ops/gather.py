@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._array.blocks import replaced
-from jaxquant._array.extras import CHANNEL
+from jaxquant._array.extras import CHANNEL, adapter_of
 from jaxquant._array.packing import Packed, storage
 from jaxquant._array.qarray import QArray, codes_of, rebuild
 from jaxquant._array.scheme import format_of
@@ -35,8 +35,16 @@ def gather(
     indices = lax.convert_element_type(indices, jax.dtypes.canonicalize_dtype(int))
     last = [q.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
     starts = jnp.clip(indices, 0, _per_index(last, indices))
-    result = _in_bounds(q, starts, numbers, sizes)
-    if result is NotImplemented or not fills:
+    shared = _shared_factor(q, numbers)
+    rest = {name: extra for name, extra in q._extras.items() if name not in shared}
+    result = _in_bounds(rebuild(q, extras=rest) if shared else q, starts, numbers, sizes)
+    if result is NotImplemented:
+        return result
+    if shared:  # A copy for each index would be as large as the result times the rank.
+        first = jnp.zeros((1,) * (starts.ndim - 1) + starts.shape[-1:], starts.dtype)
+        once = _in_bounds(rebuild(q, extras=shared), first, numbers, sizes)._extras
+        result = rebuild(result, extras=result._extras | once)
+    if not fills:
         return result
     # Out of bounds, a code of 1 times a scale of `fill` gives the fill value.
     inside = jnp.expand_dims((starts == indices).all(-1), numbers.offset_dims)
@@ -55,10 +63,19 @@ def gather(
         zero_point=where(result.zero_point, 0),
         tap=where(result._tap, 0),
         extras={
-            name: jnp.where(inside[..., None], x, int(name == CHANNEL))
+            name: x if name in shared else jnp.where(inside[..., None], x, int(name == CHANNEL))
             for name, x in result._extras.items()
         },
     )
+
+
+def _shared_factor(q: QArray, numbers: lax.GatherDimensionNumbers) -> dict[str, jax.Array]:
+    """One factor of any adapter, if it is the same at every index."""
+    for name, factor in adapter_of(q._extras).items():
+        same = all(factor.shape[axis] == 1 for axis in numbers.start_index_map)
+        if same and not numbers.operand_batching_dims:
+            return {name: factor}
+    return {}
 
 
 def _per_index(items: list[int], indices: jax.Array) -> jax.Array | np.ndarray:

@@ -96,6 +96,16 @@ def test_the_backward_pass_keeps_no_float_weight(kernel):
     assert largest_temporary(jq.grad(jq.lift(fn)), params, x) < ws[0].nbytes / 2
 
 
+@pytest.mark.parametrize("recipe", ["w8", "w4"])
+def test_a_lookup_does_not_copy_a_factor_for_each_token(recipe):
+    lookup = lambda w, ids: jnp.take(w, ids, axis=0, fill_value=2.0)
+    ids = jnp.arange(64).reshape(4, 16)
+    q = jq.quantize_params(lookup, uneven(50, 128), ids, recipe=recipe)
+    q = perturbed(jq.add_adapters(q, rank=32, key=KEY))
+    assert_close(jax.jit(jq.lift(lookup))(q, ids), lookup(q.dequantize(), ids))
+    assert largest_temporary(jq.lift(lookup), q, ids) < 4 * ids.size * 128 * 8
+
+
 def test_a_convolution_saves_only_codes_for_its_backward_pass():
     shape, fn = LAYERS["conv"]
     params = jq.add_adapters(jq.quantize_params(fn, uneven(*shape), X), rank=1, key=KEY)
