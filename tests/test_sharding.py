@@ -64,6 +64,7 @@ SIZES = {"b": 2, "t": 4, "d": 64, "q": 3, "h": 4, "k": 64, "H": 32, "K": 8}
         ("thk,hkd->td", "k", "w8"),
         ("thk,dhk->td", "k", "nf4"),
         ("tHK,HKd->td", "H", "w4a8"),  # Here the groups lie across the heads.
+        ("tHK,HKd->td", "H", "w4"),
         ("tHK,HKd->td", "K", "w4"),
         ("btd,dk->btk", "t", "w8a8"),
     ],

@@ -48,6 +48,11 @@ def expand(param: jax.Array, shape: Shape, group_size: int | None) -> jax.Array:
     return lax.slice_in_dim(jnp.repeat(param, group_size, axis), 0, shape[axis], axis=axis)
 
 
+def filled(param: jax.Array, shape: Shape, group_size: int | None) -> jax.Array:
+    """A scale or zero point for each element of `shape`."""
+    return jnp.broadcast_to(expand(param, shape, group_size), shape)
+
+
 def split_groups(x: jax.Array, axis: int, group_size: int) -> jax.Array:
     """Splits `axis` into (groups, group_size), filling the last group with zeros."""
     size = x.shape[axis]

@@ -34,7 +34,8 @@ def merged(
         sizes = [math.prod(new.shape[axis] for axis in axes) for axes in layout.stored]
         array = stack if new is old else new
         arrays.append(array.reshape(*array.shape[: array.ndim - layout.ndim], *sizes))
-    outer, first = layout.ranks[0], x.ndim - len(layout.summed)
+    rows = layout.rows(x)
+    outer, first = rows.start, rows.stop
     if math.prod(x.shape[:outer]) != 1:
         x = layout.for_each(x, weight[0])
     x = x.reshape([math.prod(s) for s in (x.shape[:outer], x.shape[outer:first], x.shape[first:])])
@@ -62,9 +63,6 @@ def _scales(scales: Weight, shape: Shape, layout: Layout) -> tuple[Weight, int |
     def spread(to: Shape) -> Weight:
         return scales if to == own else [jnp.broadcast_to(p, to) for p in scales]
 
-    def filled() -> Weight:
-        return [jnp.broadcast_to(blocks.expand(p, shape, size), shape) for p in scales]
-
     for axes in sides:
         if grouped is None and all(own[axis] == 1 for axis in axes):
             return spread(tuple(1 if a in axes else n for a, n in enumerate(shape))), None
@@ -83,8 +81,9 @@ def _scales(scales: Weight, shape: Shape, layout: Layout) -> tuple[Weight, int |
             continue
         if own == replaced(shape, last, length // run):
             return scales, run
-        return [lax.slice_in_dim(p, 0, length, run, last) for p in filled()], run
-    return filled(), None
+        each = [blocks.filled(p, shape, size) for p in scales]
+        return [lax.slice_in_dim(p, 0, length, run, last) for p in each], run
+    return [blocks.filled(p, shape, size) for p in scales], None
 
 
 def _with_groups_last(

@@ -28,8 +28,8 @@ def is_per_column(w: QArray, contracted: Axes) -> bool:
 
 def _filled(q: QArray, param: jax.Array, shared: Axes) -> jax.Array:
     """A scale or zero point in q's shape, but for the `shared` axes."""
-    shape = [1 if axis in shared else size for axis, size in enumerate(q.shape)]
-    return jnp.broadcast_to(blocks.expand(param, q.shape, group_size(q)), shape)
+    shape = tuple(1 if axis in shared else size for axis, size in enumerate(q.shape))
+    return blocks.filled(param, shape, group_size(q))
 
 
 def zero_of(q: QArray, shared: Axes) -> jax.Array | None:
