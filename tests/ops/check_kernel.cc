@@ -239,6 +239,7 @@ int main(int, char** arguments) {
   check(9, 4227, 35, kZen3), check(13, 8195, 7, kZen3), check(18, 4099, 17, kZen3);
   check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
   check(5, 519, 1024, kZen3, 1), check(10, 263, 1157, kZen3, 1);
+  check(13, 267, 256, kZen3, 1), check(47, 521, 293, kZen3, 1);  // With more rows, narrower too.
   check(3, 21, 4211, kZen3);
   check(1, 13, 8192, kZen1, 1), check(4, 9, 8263, kZen1, 1);  // Its streams are wide too.
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.

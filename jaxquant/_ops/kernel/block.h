@@ -15,6 +15,9 @@ struct Operands {
   using Word = typename A::Word;
   static constexpr int kLanes = sizeof(Ints) / 4, kBytes = sizeof(Ints);
   static constexpr int kPlanes = A::kPlanes, kCodes = A::kCodes;
+  // The quads that SplitBytes multiplies at a time, in pairs. A small tile needs two to pay for its
+  // loop.
+  static constexpr int kSplitTurn = 8 / Isa::kTileVecs;
 
   Operands(const Problem& p, const Block& b, void* scratch)
       : arithmetic_(p),
@@ -33,7 +36,9 @@ struct Operands {
         n_(p.n),
         w_stride_(p.w_stride),
         groups_(p.groups),
-        span_(A::kGrouped ? Span(p) / kCodes : 1 + A::kSplit),
+        span_(A::kGrouped ? Span(p) / kCodes
+              : A::kSplit ? kSplitTurn
+                          : 1),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
         transposed_(p.transposed),
         opens_(b.begin == b.first),

@@ -1,43 +1,34 @@
 // More rows of x: the weight is unpacked into the cache, a panel at a time.
 #pragma once
 
-#include "unpack.h"
+#include "tiles.h"
 
 namespace jaxquant {
 namespace {
 
 template <class Isa, class A>
-struct Panels : Unpacker<Isa, A> {
-  using Base = Unpacker<Isa, A>;
+struct Panels : Passes<Isa, A> {
+  using Base = Passes<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
-      Base::opens_, Base::closes_, Base::fetching_, Base::Splat, Base::Unpack, Base::Beside;
-  using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kScaledSums;
+      Base::opens_, Base::closes_, Base::fetching_, Base::Splat, Base::Unpack, Base::Beside,
+      Base::PlainTiles;
+  using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTileRows,
+      Base::kTurn, Base::kTurnBytes, Base::kPace, Base::kLoneTurns;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
-      typename Base::Panel;
-  // SplitBytes needs registers for its 16-bit sums, and chooses signs for the rows of a tile.
-  static constexpr int kTileRows = A::kSplit ? kPreparedRows : 6;
+      typename Base::Panel, typename Base::Work, typename Base::Ahead;
   static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
+  static constexpr bool kHasRuns = A::kSplit && !kFusable;
   static constexpr int kPackingRows = kStreamRows;  // A block that is fused has more.
   static_assert(!A::kSplit || kPackingRows == kTileRows);
   // The most multiply-accumulates in a panel's depth.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
   // Four vectors this deep fill half of a first cache.
   static constexpr int64_t kStripSteps = 4096 / kBytes;
-  // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
-  static constexpr int kTurn = A::kSplit ? 2 : Min(kPlanes, 4);
-  static constexpr int kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
-  // Two passes over a panel each fetch half of a later one, or a lone pass all of it.
-  static constexpr int kPace = kTurnBytes / 2;
-  using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   // Bytes are multiplied so fast that two passes outrun memory on Intel and Zen 5, so there up to
   // this many share the fetching. Other arithmetics, and deep panels of a (k, n) weight, gain
   // nothing.
   static constexpr int64_t kMostFetchers = A::kInteger && !A::kGrouped ? 16 : 2;
-  // In which of its turns a pass fetches.
-  enum Turns { kNone, kAll, kSome, kAllTwice };
-  // A lone pass doubles its pace within a line, or else fetches twice. SplitBytes never has one.
-  static constexpr Turns kLoneTurns = kPace >= 64 && !A::kSplit ? kAllTwice : kAll;
   static_assert((2 * kSteps + kMaxRows) * kMaxPanelCols * 4 <= kScratchBytes);
   static_assert((2 * kSteps * kBytes + kFewRows * kMaxStripCols) * 4 <= kScratchBytes);
 
@@ -53,9 +44,11 @@ struct Panels : Unpacker<Isa, A> {
     // cache. Without a gap, the strips would share cache sets.
     static_assert(Max(8 * kStripSteps * 4, 65 * 32) * kBytes + kFewRows * kMaxStripCols * 4 <=
                   kScratchBytes);
-    if (A::kSplit && fetching_.large_panels) {
+    if (kHasRuns && fetching_.large_panels) {
       if (transposed_) return {kStripSteps * (rows_ > 2 * kTileRows ? 8 : 1), 4};
-      return cols_ >= 1024 ? Shape{64, 32, 1, true} : Shape{16, 32, 1};
+      // In a narrow block, runs pay only if enough passes share their fetching.
+      const bool deep = cols_ >= (rows_ > 3 * kTileRows ? kRunBytes : 1024);
+      return {deep ? 64 : 16, kRunBytes / kLanes, 1, deep};
     }
     if (transposed_) return {Max(16, kStripSteps / kPlanes), 4};
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
@@ -85,7 +78,8 @@ struct Panels : Unpacker<Isa, A> {
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
     const int64_t passes = CeilDiv(rows_, kTileRows);
     const bool outruns = fetching_.by_pages || (fetching_.into_first && !A::kSplit);
-    const bool shared = outruns && (few || transposed_);
+    const bool runs = kHasRuns && is_fetched_alone && !transposed_;
+    const bool shared = runs || (outruns && (few || transposed_));
     const int64_t fetchers = !few && cols_ < kBytes ? 0
                              : shared               ? Max(2, Min(passes, kMostFetchers))
                                                     : 2;
@@ -130,15 +124,17 @@ struct Panels : Unpacker<Isa, A> {
             panel.vecs / kTileVecs,
             panel.At(0, kTileVecs),
             TotalAt(0, kTileVecs),
-            fetchers,
+            runs ? Max(1, fetchers * panel.vecs / vecs) : fetchers,  // A narrow one has few turns.
             panel.planes,
             panel.scales,
             totals + TotalAt(kept, panel.col / kLanes)};
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
+        } else if (runs) {
+          if constexpr (kHasRuns) Base::template Tiles<kTileRows, kRuns>(rows, work, next);
         } else if (rows == rows_ && rows > kStreamRows) {
-          Tiles<kTileRows, kLoneTurns>(rows, work, next);
+          Base::template Tiles<kTileRows, kLoneTurns>(rows, work, next);
         } else if (fetchers == 2) {
           FetchingTiles<kAll>(rows, work, corner, next);
         } else if constexpr (kMostFetchers > 2) {
@@ -202,47 +198,6 @@ struct Panels : Unpacker<Isa, A> {
     return (vec / kTileVecs * rows_ + row) * kTileVecs + vec % kTileVecs;
   }
 
-  // One pass: a few rows of x, times each strip of a panel.
-  struct Work {
-    const uint32_t *x, *starts;
-    int64_t x_stride, steps, span_steps, strips, strip_size, totals_size, fetchers;
-    Vec* strip;
-    const Floats* scales;
-    Total* totals;
-
-    JQ_INLINE bool NextStrip() {
-      strip += strip_size, totals += totals_size;
-      if (kScaledSums) scales += strip_size / kPlanes;
-      return --strips;
-    }
-  };
-
-  template <Turns kTurns>
-  static JQ_INLINE void Fetch(Ahead& ahead, const Work& work) {
-    if (kTurns == kAll) ahead.Next();
-    if (kTurns == kAllTwice) ahead.Next(), ahead.Next();
-    if (kTurns == kSome) ahead.NextAtTimes(work.fetchers);
-  }
-
-  // A pass that does not fetch need only multiply the `vecs` vectors that hold columns.
-  JQ_INLINE void PlainTiles(int64_t rows, Work work, int64_t vecs, Ahead& next) const {
-    const int64_t edge = rows == kTileRows ? vecs % kTileVecs : 0;
-    const int64_t strips = work.strips = CeilDiv(vecs - edge, kTileVecs);
-    if (strips) Tiles<kTileRows, kNone>(rows, work, next);
-    if (!edge) return;
-    for (int64_t i = 0; i < strips; ++i) work.NextStrip();
-    work.strips = 1;
-    EdgeTile<kTileVecs - 1>(work, edge, next);
-  }
-
-  template <int V>
-  static JQ_INLINE void EdgeTile(const Work& work, int64_t vecs, Ahead& next) {
-    if constexpr (V > 1) {
-      if (vecs < V) return EdgeTile<V - 1>(work, vecs, next);
-    }
-    Tiles<kTileRows, kNone, V>(kTileRows, work, next);
-  }
-
   // `corner` is where the panel starts in the weight, if it is still to be unpacked.
   template <Turns kTurns>
   JQ_INLINE void FetchingTiles(int64_t rows, const Work& work, const uint8_t* corner,
@@ -250,7 +205,7 @@ struct Panels : Unpacker<Isa, A> {
     if constexpr (kFusable) {
       if (corner) return PackingTiles<kTurns>(work, corner, next);
     }
-    Tiles<kTileRows, kTurns>(rows, work, next);
+    Base::template Tiles<kTileRows, kTurns>(rows, work, next);
   }
 
   // Pack and Tiles in one, for the first rows of x and a whole panel of a (k, n) weight.
@@ -264,7 +219,7 @@ struct Panels : Unpacker<Isa, A> {
     do {
       const uint8_t* w = corner;
       const auto pack = [&](int64_t s) __attribute__((always_inline)) {
-        Fetch<kTurns>(ahead, work);
+        Base::template Fetch<kTurns>(ahead, work);
         JQ_UNROLL for (int step = 0; step < kTurn; ++step) {
           Ints quads[4];
           JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
@@ -276,94 +231,10 @@ struct Panels : Unpacker<Isa, A> {
           JQ_UNROLL for (int j = 0; j < 4; ++j) arithmetic.Spread(quads[j], to + j);
         }
       };
-      Tile<kPackingRows, kTileVecs>(work, 0, work.steps, 0, pack);
+      Base::template Tile<kPackingRows, kTileVecs>(work, 0, work.steps, 0, pack);
       corner += kBytes;
     } while (work.NextStrip());
     next = ahead;
-  }
-
-  template <int M, Turns kTurns, int V = kTileVecs>
-  static JQ_OUTLINE void Tiles(int64_t rows, const Work& given, Ahead& next) {
-    if constexpr (V == kTileVecs && M > (kTurns == kAllTwice ? kStreamRows + 1 : 1)) {
-      if (rows < M) return Tiles<M - 1, kTurns>(rows, given, next);
-    }
-    Work work = given;
-    Ahead ahead = next;
-    const int64_t run = kScaledSums ? work.span_steps : work.steps;
-    do {
-      for (int64_t s = 0, span = 0; s < work.steps; s += run, ++span) {
-        Tile<M, V>(work, s, s + run, span,
-                   [&](int64_t) __attribute__((always_inline)) { Fetch<kTurns>(ahead, work); });
-      }
-    } while (work.NextStrip());
-    if (kTurns != kNone) next = ahead;
-  }
-
-  // The micro-kernel: M x V sums stay in registers for a panel's depth, or for one span.
-  template <int M, int V, class BeforeTurn>
-  static JQ_INLINE void Tile(const Work& work, int64_t s, int64_t end, int64_t span,
-                             const BeforeTurn& before_turn) {
-    // SplitBytes is short of time for additions, so its sums go on from the totals. A larger tile
-    // would wait for them to come from the second cache.
-    constexpr bool kResumes = A::kSplit && kTileVecs == 2;
-    Vec sums[M][V];
-    JQ_UNROLL for (int m = 0; m < M; ++m) {
-      const Vec start = kScaledSums ? Splat(work.starts + m * work.x_stride + span) : Vec{};
-      JQ_UNROLL for (int j = 0; j < V; ++j) {
-        sums[m][j] = kResumes ? (Vec)work.totals[m * kTileVecs + j] : start;
-      }
-    }
-    do {
-      before_turn(s);
-      if constexpr (A::kSplit) {
-        TwoSteps<M, V>(work, s, sums);
-      } else {
-        JQ_UNROLL for (int i = 0; i < kTurn; ++i) {
-          JQ_UNROLL for (int m = 0; m < M; ++m) Step<V>(work, m, s + i, sums[m]);
-        }
-      }
-    } while ((s += kTurn) < end);
-    JQ_UNROLL for (int j = 0; j < V; ++j) {
-      JQ_UNROLL for (int m = 0; m < M; ++m) {
-        Total sum = A::Finish(sums[m][j]);
-        if constexpr (kScaledSums) sum *= work.scales[span * kTileVecs + j];
-        Total& total = work.totals[m * kTileVecs + j];
-        total = kResumes ? sum : total + sum;
-      }
-    }
-  }
-
-  template <int V>
-  static JQ_INLINE void Step(const Work& work, int m, int64_t s, Vec sums[V]) {
-    const Vec x = Splat(work.x + m * work.x_stride + s), *w = work.strip + s * kTileVecs;
-    JQ_UNROLL for (int j = 0; j < V; ++j) {
-      if constexpr (A::kInteger) {
-        sums[j] = A::Mac(sums[j], w[j], x);
-      } else {
-        sums[j] = Isa::Fma(sums[j], w[j], x);
-      }
-    }
-  }
-
-  // See split.h.
-  template <int M, int V>
-  static JQ_INLINE void TwoSteps(const Work& work, int64_t s, Vec sums[M][V]) {
-    Vec w[2][V];
-    JQ_UNROLL for (int i = 0; i < 2; ++i) {
-      const Vec mask = Splat(work.starts + s + i), *codes = work.strip + (s + i) * kTileVecs;
-      JQ_UNROLL for (int j = 0; j < V; ++j) w[i][j] = codes[j] ^ mask;
-    }
-    JQ_UNROLL for (int m = 0; m < M; ++m) {
-      const uint32_t* x = work.x + m * work.x_stride + s;
-      if constexpr (V == 2 && kTileVecs == 2) {
-        Isa::AddPairs(sums[m], w, x);
-      } else {
-        const Vec first = Splat(x), second = Splat(x + 1);
-        JQ_UNROLL for (int j = 0; j < V; ++j) {
-          sums[m][j] = Isa::AddPair(sums[m][j], w[0][j], first, w[1][j], second);
-        }
-      }
-    }
   }
 };
 

@@ -15,6 +15,9 @@ JQ_INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
+// The bytes of one row that Zen 3 fetches fastest if they are asked for together.
+constexpr int64_t kRunBytes = 256;
+
 // Walks over rows of `width` bytes, starting `lead` bytes after `base`. Each call fetches kLines
 // cache lines and moves on by `pace` bytes. A caller must keep that pace with its reading: lines
 // fetched too early are evicted, and then read twice.
@@ -57,6 +60,8 @@ class Prefetcher {
       const int64_t over = Min(at_ - end_, width_);
       end_ += stride_, at_ = end_ - width_;
       Skip(over, 1);
+      // A long step passes two narrow rows. The check would cost a stream up to 4%.
+      if (kLines > 1 && !kSpare && over == width_) end_ += stride_, at_ = end_ - width_;
     } else if (column_ + pace_ < width_) {
       column_ += pace_, end_ += pace_, at_ = end_ - kWays * stride_;
     } else {
@@ -69,6 +74,14 @@ class Prefetcher {
   // Next, on two calls in every `calls`. A slower pace would fetch lines twice, which costs time.
   JQ_INLINE void NextAtTimes(int64_t calls) {
     if ((due_ += 2) >= calls) due_ -= calls, Next();
+  }
+
+  // In place of Next, for rows of one run: a whole row, on one call in every `calls`. Its first
+  // line may be left out, if that began in the run to its left.
+  JQ_INLINE void NextRun(int64_t calls) {
+    if (--due_ > 0) return;
+    JQ_UNROLL for (int i = 63; i < kRunBytes; i += 64) Prefetch(at_ + i);
+    at_ += stride_, due_ = calls;
   }
 
  private:
