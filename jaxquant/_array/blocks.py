@@ -32,8 +32,9 @@ def grouped_axis(blocks: Shape, shape: Shape) -> int | None:
 def mismatch(blocks: Shape, shape: Shape) -> ValueError:
     return ValueError(
         f"Scales of shape {blocks} do not fit codes of shape {shape}. In shard_map, give each "
-        "device whole groups: shard another axis, use smaller groups, or put jq.lift around the "
-        "shard_map. Elsewhere, index or reshape the QArray itself, and not its leaves."
+        "device whole groups (shard another axis, or use smaller ones) and gather only inside a "
+        "lifted function; or put jq.lift around the shard_map. Elsewhere, index or reshape the "
+        "QArray itself, and not its leaves."
     )
 
 

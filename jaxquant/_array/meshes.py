@@ -36,6 +36,11 @@ def shard_count(mesh: Any, names: Any) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The mesh axes that an array varies over inside `shard_map`."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
 def _resharded(x: Any, like: Any, spec: PartitionSpec) -> Any:
     sharding = jax.typeof(like).sharding if isinstance(like, jax.core.Tracer) else like.sharding
     return jax.reshard(x, sharding.update(spec=spec))

@@ -1,9 +1,9 @@
 """Everything that depends on the version of JAX, or on how it lays out a jaxpr."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
@@ -73,15 +73,13 @@ def in_context(eqn: JaxprEqn, run: Callable[[], list[Any]]) -> list[Any]:
 
 
 def location(eqn: JaxprEqn) -> str:
-    return source_info_util.summarize(eqn.source_info)
+    where = source_info_util.summarize(eqn.source_info)
+    # A function that is a bare `shard_map` has no line of the user's.
+    is_ours = where.startswith(os.path.dirname(__file__) + os.sep)
+    return "the function's entry" if is_ours else where
 
 
 def explicit_sharding(eqn: JaxprEqn) -> Any:
     """That of any operand or result that has one."""
     found = (meshes.explicit_sharding(var.aval) for var in (*eqn.invars, *eqn.outvars))
     return next(filter(None, found), None)
-
-
-def varying_axes(array: Any) -> frozenset[Any]:
-    """The mesh axes that an array varies over inside `shard_map`."""
-    return jax.typeof(array).manual_axis_type.varying

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,10 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from jaxquant._array import meshes
-from jaxquant._array.extras import is_mark
-from jaxquant._array.qarray import carrying_taps, dequantize, rebuild
+from jaxquant._array.qarray import carrying_taps, dequantize
 from jaxquant._lift import compat
 from jaxquant._lift.values import Named, unnamed
-from jaxquant._ops import layout, placement
+from jaxquant._ops import collectives, layout, placement
 from jaxquant._ops.derivative import with_derivative
 
 if TYPE_CHECKING:
@@ -133,6 +133,16 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
+    # A leaf that devices share has its gradient summed where it starts to vary. Inside a branch,
+    # that sum would wait for devices that took another.
+    axes = meshes.varying_axes(args[0])
+    args = [
+        Named(collectives.varying(x.q, axes & meshes.varying_axes(x.q.values)), x.name)
+        if isinstance(x, Named)
+        else x
+        for x in args
+    ]
+
     def branch(jaxpr: Any) -> Values:
         outs = interpreter.run(jaxpr, args[1:])
         return interpreter.as_floats(outs, eqn.outvars, eqn, "a branch returns it")
@@ -168,55 +178,44 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) ->
 
 
 def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
-    mesh = eqn.params["mesh"]
+    mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    observer = interpreter.observer if interpreter.observer and interpreter.observer.pool else None
 
     def with_specs(x: Any, spec: Any) -> tuple[Any, Any]:
         if not isinstance(x, Named):
             return x, spec
-        q = x.q
-        if interpreter.observer is not None and any(map(is_mark, q._extras)):
-            if interpreter.observer.required:
-                raise NotImplementedError(
-                    f"The input of {x.name!r} cannot be measured inside shard_map. Give it a "
-                    "recipe without static ranges, such as 'w8a8', or calibrate on one device."
-                )
-            q = rebuild(q, extras={k: extra for k, extra in q._extras.items() if not is_mark(k)})
-        if not placement.cuts_cleanly(q, NamedSharding(mesh, spec)):
-            return interpreter.dequantized(x, eqn, "its scales cannot be sharded to match"), spec
+        sharding = NamedSharding(mesh, spec)
+        q = placement.regrouped(x.q, sharding)
+        if not placement.cuts_cleanly(q, sharding):
+            reason = f"{spec} cuts the groups or bytes of its shape {q.shape}; split another axis"
+            return interpreter.dequantized(x, eqn, reason), spec
         if meshes.explicit_sharding(q.values) is not None:
-            q = placement.place(q, NamedSharding(mesh, spec), jax.reshard)
-        own = placement.shardings_like(q, NamedSharding(mesh, spec))
-        return Named(q, x.name), Named(jax.tree.map(lambda sharding: sharding.spec, own), x.name)
+            q = placement.place(q, sharding, jax.reshard)
+        own = placement.shardings_like(q, sharding)
+        return Named(q, x.name), Named(jax.tree.map(lambda leaf: leaf.spec, own), x.name)
 
-    def body(*args: Any) -> tuple[Any, ...]:
-        outs = interpreter.run(eqn.params["jaxpr"], list(map(_varying_alike, args)))
-        return tuple(interpreter.dequantized(x, eqn, "shard_map returns it") for x in outs)
+    def body(*args: Any) -> tuple[Any, tuple[Any, ...]]:
+        inner = dataclasses.replace(interpreter, observer=observer and observer.on_each_device())
+        outs = inner.run(eqn.params["jaxpr"], args)
+        floats = tuple(inner.dequantized(x, eqn, "shard_map returns it") for x in outs)
+        return jax.tree.map(lambda x: x[None], inner.tally), floats
 
     operands, specs = zip(
         *map(with_specs, carrying_taps(args), eqn.params["in_specs"]), strict=True
     )
+    by_device = jax.P(tuple(name for name in mesh.axis_names if name in manual))
     mapped = jax.shard_map(
         body,
         mesh=mesh,
         in_specs=specs,
-        out_specs=eqn.params["out_specs"],
-        axis_names=eqn.params["newly_manual_axes"],
+        out_specs=(by_device, eqn.params["out_specs"]),
+        axis_names=manual,
         check_vma=eqn.params["check_vma"],
     )
-    return list(jax.jit(mapped)(*operands))
-
-
-def _varying_alike(x: Any) -> Any:
-    """Marks a shared scale as varying over the mesh axes that its codes vary over."""
-    if not isinstance(x, Named):
-        return x
-    axes = compat.varying_axes(x.q.values)
-
-    def vary(leaf: Any) -> Any:
-        missing = tuple(axes - compat.varying_axes(leaf))
-        return lax.pcast(leaf, missing, to="varying") if missing else leaf
-
-    return jax.tree.map(vary, x)
+    tallies, outs = jax.jit(mapped)(*operands)
+    if observer is not None:
+        observer.pool_in(tallies)
+    return list(outs)
 
 
 RULES: dict[str, Callable[[Interpreter, JaxprEqn, Values], Values]] = {

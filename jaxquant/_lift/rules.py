@@ -1,5 +1,6 @@
 """The registry of quantized rules, and the built-in ones."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,9 +11,9 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxquant._array import blocks, checks
-from jaxquant._array.qarray import QArray, dequantize
+from jaxquant._array.qarray import QArray, dequantize, packed, unpacked
 from jaxquant._array.symbolic import are_known
-from jaxquant._ops import conv, dot, gather, layout, placement
+from jaxquant._ops import collectives, conv, dot, gather, layout, placement
 
 RuleFn = TypeVar("RuleFn", bound=Callable[..., Any])
 
@@ -183,7 +184,26 @@ def _stop_gradient(q: QArray, **_: Any) -> Any:
 
 @_rule("pvary")
 def _vary(q: QArray, *, axes: Any, **_: Any) -> Any:
-    return layout.each_leaf(q, lambda x: lax.pcast(x, axes, to="varying"))
+    return collectives.varying(q, axes)
+
+
+@_rule("all_gather")
+def _all_gather(q: QArray, *, all_gather_dimension: int, axis_name: Any, **params: Any) -> Any:
+    axis = all_gather_dimension
+    options = {name: params[name] for name in ("axis_index_groups", "to") if name in params}
+    join = lambda x: lax.all_gather(x, axis_name, axis=axis, tiled=True, **options)
+    if not params["tiled"]:
+        others = [a for a in range(q.ndim + 1) if a != axis]
+        q = layout.broadcast_in_dim(q, (*q.shape[:axis], 1, *q.shape[axis:]), others)
+    return q if q is NotImplemented else collectives.all_gather(q, axis, axis_name, join)
+
+
+_rule("all_gather_invariant")(functools.partial(_all_gather, to="invarying"))
+
+
+@_rule("optimization_barrier")
+def _barrier(*operands: Any) -> Any:
+    return unpacked(lax.optimization_barrier(packed(operands)))
 
 
 @_rule("sharding_constraint")

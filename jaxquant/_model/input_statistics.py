@@ -80,7 +80,7 @@ def gather(
         tally[key] = Statistics(zeros(), zeros(k), zeros(k), zeros(_SAMPLE_ROWS, k), gram)
 
     def measure(run: Run, weights: Any, tally: Any) -> Any:
-        observer = Observer(tally, _fold, required=False)
+        observer = Observer(lambda: tally, _fold)
         run(Interpreter(observer=observer), weights)
         return observer.tally, {k: ~jnp.isfinite(s.peak).all() for k, s in observer.tally.items()}
 

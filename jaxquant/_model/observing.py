@@ -67,13 +67,20 @@ def observe(
             bins = lax.bitcast_convert_type(x, jnp.uint32).ravel() >> 16
             counts = jnp.zeros(BINS, jnp.int32).at[bins].add(1)
             used = jnp.zeros((count, 1), jnp.int32).at[at].set(1)  # A slot can be listed twice.
-            histogram += used * counts[None]
+            # Summed over uses and devices, int32 could overflow.
+            histogram += (used * counts[None]).astype(jnp.float32)
         nonfinite = tally.nonfinite.at[at].max(~finite.all())
         return Tally(tally.low.at[at].min(low), tally.high.at[at].max(high), nonfinite, histogram)
 
-    unseen = jnp.full(count, jnp.inf, jnp.float32)
-    histogram = jnp.zeros((count, BINS), jnp.int32) if histograms else None
-    observer = Observer(Tally(unseen, -unseen, jnp.zeros(count, bool), histogram), fold)
+    def start() -> Tally:
+        unseen = jnp.full(count, jnp.inf, jnp.float32)
+        histogram = jnp.zeros((count, BINS), jnp.float32) if histograms else None
+        return Tally(unseen, -unseen, jnp.zeros(count, bool), histogram)
+
+    def pool(t: Tally) -> Tally:
+        return Tally(t.low.min(0), t.high.max(0), t.nonfinite.any(0), _summed(t.histogram))
+
+    observer = Observer(start, fold, pool)
     marked = {
         name: rebuild(
             weights[name], extras={**weights[name]._extras, _SLOT: jnp.asarray(at[..., None])}
@@ -96,10 +103,14 @@ def count_clipped(run: Run, weights: Mapping[str, Any]) -> dict[str, jax.Array]:
 
     mark = lambda name, q: q._extras | {MARK + name: jnp.ones((1,) * (q.ndim + 1), jnp.int32)}
     static = {name: q for name, q in weights.items() if is_qarray(q) and RANGE in q._extras}
-    observer = Observer({name: jnp.zeros(2, jnp.float32) for name in static}, fold, required=False)
+    observer = Observer(lambda: {name: jnp.zeros(2, jnp.float32) for name in static}, fold, _summed)
     marked = {name: rebuild(q, extras=mark(name, q)) for name, q in static.items()}
     run(Interpreter(observer=observer), {**weights, **marked})
     return observer.tally
+
+
+def _summed(stacked: Any) -> Any:
+    return jax.tree.map(lambda counts: counts.sum(0), stacked)
 
 
 def _as_quantized(x: jax.Array, weight: QArray, eqn: Any, side: int) -> jax.Array:

@@ -76,7 +76,8 @@ def tune(
     if unseen:
         warn(
             f"These weights are only rounded, because data gave them no input: {listed(unseen)}. "
-            "Add data that reaches them, outside shard_map, or give their rule method='rtn'."
+            "Add data that reaches them, or give their rule method='rtn'. No layer is tuned inside "
+            "shard_map: quantize the same model without it, and run the result with it."
         )
     optional = [part.names for part in parts if choices[part.names[0]].method == "auto"]
     return _judged(model, choices, rounded, weights, optional, batches) if optional else weights

@@ -107,11 +107,23 @@ class _Walker:
             operands = list(map(read, eqn.invars))
             outs = self._nested(eqn, operands)
             if outs is None:
-                for view in (view for views in operands for view in views or ()):
-                    self.survey.reached[view.leaf] = view.through or eqn.primitive.name
+                self._reach(operands, eqn.primitive.name)
                 outs = self._primitive(eqn, operands)
             env.update(zip(eqn.outvars, outs, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _reach(self, values: Sequence[_Value], name: str) -> None:
+        for view in (view for views in values for view in views or ()):
+            self.survey.reached[view.leaf] = view.through or name
+
+    def _loop(self, body: Any, consts: list[_Value], init: list[_Value], xs: list[_Value]) -> Any:
+        """Walks a loop's body, and returns the carry without what the loop changes."""
+        sources = compat.forwarded(body)
+        changed = [i for i in range(len(init)) if sources[i] != len(consts) + i]
+        carry = [None if i in changed else value for i, value in enumerate(init)]
+        outs = self.walk(body, [*consts, *carry, *xs])
+        self._reach([values[i] for values in (init, outs) for i in changed], "a loop's carry")
+        return carry
 
     def _nested(self, eqn: Any, args: list[_Value]) -> list[_Value] | None:
         """Mirrors control_flow.py: a view goes wherever a QArray would."""
@@ -125,21 +137,19 @@ class _Walker:
             return [_through(_joined(values), name) for values in zip(*outs, strict=True)]
         if name == "scan":
             first, count = compat.scan_counts(eqn)
-            carry = _unchanged(params["jaxpr"], first, args[first : first + count])
             xs = [x and [view.without([0]) for view in x] for x in args[first + count :]]
-            self.walk(params["jaxpr"], [*args[:first], *carry, *xs])
+            self._loop(params["jaxpr"], args[:first], args[first : first + count], xs)
             return [None if i is None else args[i] for i in compat.passed_through(eqn)]
         if name == "while":
             middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            carry = _unchanged(params["body_jaxpr"], end - middle, args[end:])
+            carry = self._loop(params["body_jaxpr"], args[middle:end], args[end:], [])
             self.walk(params["cond_jaxpr"], args[:middle] + carry)
-            self.walk(params["body_jaxpr"], args[middle:end] + carry)
             return carry
         return None
 
     def _primitive(self, eqn: Any, args: list[_Value]) -> list[_Value]:
         name, params = eqn.primitive.name, eqn.params
-        if name == "device_put":
+        if name in ("device_put", "optimization_barrier"):
             return args
         if name == "dot_general":
             for views, axes in zip(args, params["dimension_numbers"][0], strict=True):
@@ -181,11 +191,6 @@ def _through(value: _Value, name: str) -> _Value:
     return value and [_View(view.leaf, (), through=view.through or name) for view in value]
 
 
-def _unchanged(body: Any, first: int, carry: list[_Value]) -> list[_Value]:
-    sources = compat.forwarded(body)
-    return [value if sources[i] == first + i else None for i, value in enumerate(carry)]
-
-
 def _moved(view: _View, eqn: Any) -> _View | None:
     """The view after an equation, or None if that is not a rearrangement."""
     name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval if eqn.outvars else None
@@ -199,7 +204,10 @@ def _moved(view: _View, eqn: Any) -> _View | None:
         return view.arranged([axis] for axis in params["permutation"])
     if name in ("squeeze", "unstack"):
         return view.without(params["dimensions"] if name == "squeeze" else [params["axis"]])
-    if name == "broadcast_in_dim":
+    if name in ("all_gather", "all_gather_invariant"):
+        new = None if params["tiled"] else params["all_gather_dimension"]
+        sources = {to: [axis] for axis, to in enumerate(a for a in range(out.ndim) if a != new)}
+    elif name == "broadcast_in_dim":
         sources = {to: [axis] for axis, to in enumerate(params["broadcast_dimensions"])}
     elif name == "reshape":
         order = params["dimensions"] or range(len(view.axes))

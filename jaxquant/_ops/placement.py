@@ -1,5 +1,6 @@
 """Placing a QArray's leaves on devices."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from jaxquant._array import blocks, taps
 from jaxquant._array.meshes import shard_count
 from jaxquant._array.packing import storage
 from jaxquant._array.qarray import QArray, arrays_of, group_size, is_qarray, packed_axis, rebuild
+from jaxquant._array.symbolic import are_known
+from jaxquant._ops import layout
 
 
 def leaf_shardings(tree: Any, shardings: Any) -> Any:
@@ -101,6 +104,19 @@ def _splits_groups(q: QArray, sharding: NamedSharding) -> bool:
     if axis is None or (count := _counts(q, sharding)[axis]) == 1:
         return True
     return q.shape[axis] % (count * (group_size(q) or 1)) == 0
+
+
+def regrouped(q: QArray, sharding: NamedSharding) -> QArray:
+    """The same values, in smaller groups if that gives each device whole ones."""
+    axis = blocks.grouped_axis(q.scale.shape, q.shape)
+    if axis is None or _splits_groups(q, sharding) or not are_known(q.shape[axis]):
+        return q
+    length, old = q.shape[axis], group_size(q) or 1
+    if (new := math.gcd(old, length // _counts(q, sharding)[axis])) == 1:
+        return q
+    groups = blocks.replaced(q.shape, axis, length // new)
+    follow = lambda param: blocks.expand(param, groups, old // new)
+    return layout.rearrange(q, lambda x: x, follow, lambda *same: same, new)
 
 
 def cuts_cleanly(q: QArray, sharding: NamedSharding) -> bool:
