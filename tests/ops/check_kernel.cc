@@ -240,7 +240,8 @@ int main(int, char** arguments) {
   check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
   check(5, 519, 1024, kZen3, 1), check(10, 263, 1157, kZen3, 1);
   check(13, 267, 256, kZen3, 1), check(47, 521, 293, kZen3, 1);  // With more rows, narrower too.
-  check(3, 21, 4211, kZen3);
+  check(3, 21, 4211, kZen3), check(4, 13, 8263, kZen3, 1), check(1, 11, 8263, kZen3, 1);
+  check(101, 1063, 37, kZen3, 1);                             // Many rows have deeper panels.
   check(1, 13, 8192, kZen1, 1), check(4, 9, 8263, kZen1, 1);  // Its streams are wide too.
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);

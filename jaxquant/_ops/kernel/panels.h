@@ -21,7 +21,7 @@ struct Panels : Passes<Isa, A> {
   static constexpr bool kHasRuns = A::kSplit && !kFusable;
   static constexpr int kPackingRows = kStreamRows;  // A block that is fused has more.
   static_assert(!A::kSplit || kPackingRows == kTileRows);
-  // The most multiply-accumulates in a panel's depth.
+  // The multiply-accumulates in a panel's depth. Twice as many fit, if there are no groups.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
   // Four vectors this deep fill half of a first cache.
   static constexpr int64_t kStripSteps = 4096 / kBytes;
@@ -39,12 +39,15 @@ struct Panels : Passes<Isa, A> {
   };
 
   JQ_INLINE Shape ShapeFor(bool few, int64_t all_vecs) const {
-    if (!few) return {kSteps / kPlanes, all_vecs, 0, transposed_};
+    const bool large = kHasRuns && fetching_.large_panels;
+    // A deeper panel is harder to fetch, so it pays only over many passes.
+    const int64_t steps = large && rows_ > 2 * kFewRows ? 2 * kSteps : kSteps;
+    if (!few) return {steps / kPlanes, all_vecs, 0, transposed_};
     // Zen 3 gains more from few, long passes than it loses by reading a panel from its second
     // cache. Without a gap, the strips would share cache sets.
     static_assert(Max(8 * kStripSteps * 4, 65 * 32) * kBytes + kFewRows * kMaxStripCols * 4 <=
                   kScratchBytes);
-    if (kHasRuns && fetching_.large_panels) {
+    if (large) {
       if (transposed_) return {kStripSteps * (rows_ > 2 * kTileRows ? 8 : 1), 4};
       // In a narrow block, runs pay only if enough passes share their fetching.
       const bool deep = cols_ >= (rows_ > 3 * kTileRows ? kRunBytes : 1024);
@@ -67,16 +70,20 @@ struct Panels : Passes<Isa, A> {
     const int64_t across = CeilDiv(all_vecs, vecs), down = CeilDiv(end_ - first_, quads),
                   width = vecs * kLanes;
     Total* totals = reinterpret_cast<Total*>(scratch_);
-    Vec* planes = reinterpret_cast<Vec*>(totals + rows_ * all_vecs);
+    const int64_t passes = CeilDiv(rows_, kTileRows);
+    // Few rows keep each strip's totals together, for a handover. Many keep each pass's together:
+    // its strips would otherwise share cache sets.
+    const int64_t strip = (few ? rows_ : kTileRows) * kTileVecs;
+    const int64_t size = all_vecs / kTileVecs * strip;
+    Vec* planes = reinterpret_cast<Vec*>(totals + (few ? 1 : passes) * size);
     Panel panel{0, 0, 0, vecs, quads * kPlanes + gap, planes};
     panel.scales = reinterpret_cast<Floats*>(panel.planes + panel.steps * vecs);
     panel.zeros = reinterpret_cast<Ints*>(panel.scales + A::kGrouped * quads * vecs);
     // With many rows, a tile's totals are cleared and written while they are in the first cache.
-    if (few && opens_) std::memset(totals, 0, rows_ * all_vecs * kBytes);
+    if (few && opens_) std::memset(totals, 0, size * kBytes);
 
     // Panels go in the order of memory.
     const int64_t pace = rows_ > kTileRows ? kPace : Min(kTurnBytes, CeilDiv(kPace, 64) * 64);
-    const int64_t passes = CeilDiv(rows_, kTileRows);
     const bool outruns = fetching_.by_pages || (fetching_.into_first && !A::kSplit);
     const bool runs = kHasRuns && is_fetched_alone && !transposed_;
     const bool shared = runs || (outruns && (few || transposed_));
@@ -113,8 +120,8 @@ struct Panels : Passes<Isa, A> {
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
         rows = packs ? kPackingRows : NextTileRows(rows_ - row);
-        const int64_t kept = few || down > 1 ? row : 0;
-        if (!few && unit == 0) Clear(totals, kept, rows, all_vecs);
+        Total* own = totals + (few ? row * kTileVecs : down > 1 ? pass * size : 0);
+        if (!few && unit == 0) std::memset(own, 0, size * kBytes);
         const Work work{
             x_.Planes(row) + panel.first * kPlanes,
             A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
@@ -123,11 +130,11 @@ struct Panels : Passes<Isa, A> {
             span_ * kPlanes,
             panel.vecs / kTileVecs,
             panel.At(0, kTileVecs),
-            TotalAt(0, kTileVecs),
+            strip,
             runs ? Max(1, fetchers * panel.vecs / vecs) : fetchers,  // A narrow one has few turns.
             panel.planes,
             panel.scales,
-            totals + TotalAt(kept, panel.col / kLanes)};
+            own + panel.col / kLanes / kTileVecs * strip};
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
@@ -142,25 +149,18 @@ struct Panels : Passes<Isa, A> {
         }
         if constexpr (A::kSplit) {
           if (panel.first == first_) rests[pass] = x_.Rests(row);
-          AddRests(panel, rests[pass], work.totals);
+          AddRests(panel, rests[pass], work);
         }
-        if (!few && unit + 1 == down) WriteRows(totals, kept, row, rows);
+        if (!few && unit + 1 == down) WriteRows(own, strip, row, rows);
       }
     }
-    if (few && closes_) WriteRows(totals, 0, 0, rows_);
+    if (few && closes_) WriteRows(totals, strip, 0, rows_);
   }
 
-  JQ_INLINE void Clear(Total* totals, int64_t row, int64_t rows, int64_t vecs) const {
-    for (int64_t vec = 0; vec < vecs; vec += kTileVecs) {
-      std::memset(totals + TotalAt(row, vec), 0, rows * kTileVecs * kBytes);
-    }
-  }
-
-  // Their totals start at row `kept`.
-  JQ_OUTLINE void WriteRows(const Total* totals, int64_t kept, int64_t row, int64_t rows) const {
-    const int64_t strip = TotalAt(0, kTileVecs);
+  // `totals` start at `row`, and lie as the tiles write them, `strip` apart.
+  JQ_OUTLINE void WriteRows(const Total* totals, int64_t strip, int64_t row, int64_t rows) const {
     for (int64_t i = 0; i < rows; ++i) {
-      const Total* own = totals + TotalAt(kept + i, 0);
+      const Total* own = totals + i * kTileVecs;
       this->WriteRow(row + i,
                      [=](uint64_t vec) { return own[vec / kTileVecs * strip + vec % kTileVecs]; });
     }
@@ -172,8 +172,8 @@ struct Panels : Passes<Isa, A> {
   }
 
   // Multiplies what was split off a tile's rows. `rests` follows the panels down their list.
-  JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, Total* tile_totals) const {
-    const int64_t strip = panel.At(0, kTileVecs), tile = TotalAt(0, kTileVecs);
+  JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, const Work& work) const {
+    const int64_t strip = work.strip_size, tile = work.totals_size;
     const A arithmetic = arithmetic_;
     constexpr int64_t kUnordered = Meeting<Isa>::kQuads;
     const int64_t end = CeilDiv(panel.first + panel.quads, kUnordered) * kUnordered;
@@ -182,7 +182,7 @@ struct Panels : Passes<Isa, A> {
       const int64_t step = rest->quad - panel.first;
       if (step < 0 || step >= panel.quads) continue;
       const Vec x = Splat(&rest->codes), *w = panel.planes + step * kTileVecs;
-      Total* totals = tile_totals + rest->row * kTileVecs;
+      Total* totals = work.totals + rest->row * kTileVecs;
       for (int64_t v = 0; v < panel.vecs; v += 4) {
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
           Total& total = totals[Beside(j, tile)];
@@ -191,11 +191,6 @@ struct Panels : Passes<Isa, A> {
         w += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
       }
     }
-  }
-
-  // Totals lie as the tiles write them.
-  JQ_INLINE int64_t TotalAt(int64_t row, uint64_t vec) const {
-    return (vec / kTileVecs * rows_ + row) * kTileVecs + vec % kTileVecs;
   }
 
   // `corner` is where the panel starts in the weight, if it is still to be unpacked.

@@ -33,7 +33,7 @@ int64_t StripCols(const Kernel& kernel, const Problem& p) {
 int64_t StreamCols(const Problem& p) {
   if (p.fetching.by_pages && p.m <= 1 + p.integer) return kMaxStreamCols;
   if (p.fetching.into_first && !p.levels && (p.integer || p.m <= 2)) return kMaxStreamCols;
-  if (p.fetching.past_caches) return kMaxStreamCols;
+  if (p.fetching.past_caches || (p.fetching.by_pages_at_times && !p.levels)) return kMaxStreamCols;
   // Elsewhere a stream of bytes does so little else that its sums must fit the first cache.
   return kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
 }
@@ -43,6 +43,7 @@ int64_t StreamCols(const Problem& p) {
 bool IsReadAlong(const Problem& p, int64_t cols) {
   const bool apart = cols < p.n;
   if (cols < (p.m > 1 + p.integer ? kAlongLead : apart ? 1024 : 3072)) return false;
+  if (p.fetching.by_pages_at_times) return apart && cols > kStreamCols / 2;
   // Zen 5 fetches the shorter whole rows faster in the order of memory.
   return p.fetching.by_pages || (p.fetching.into_first && (apart || p.m > 2 || p.n > kStreamCols));
 }
