@@ -1,4 +1,4 @@
-"""Weights that are gathered inside `shard_map`, as in FSDP, and inputs that are measured there."""
+"""Weights that are passed around inside `shard_map`, as in FSDP, and inputs measured there."""
 
 import re
 
@@ -19,6 +19,11 @@ GROUPS = jq.Scheme("int4", symmetric=False, reduce_axis=0, group_size=16)
 
 def split(axis):
     return P(*[None] * axis, "x")
+
+
+def bits_passed(text):
+    found = re.findall(r"= \w+?(\d+)\[([\d,]*)\].* (?:all-gather|collective-permute)\(", text)
+    return sum(int(width) * np.prod(list(map(int, shape.split(",")))) for width, shape in found)
 
 
 def fsdp(axis, kind=AxisType.Auto, **options):
@@ -47,9 +52,7 @@ def test_a_gathered_weight_is_quantized_and_travels_as_codes(recipe, axis, check
         out = compiled(q, x)
     assert_same_bits(q, jq.quantize_params(lambda w, x: x @ w, W, X, recipe=recipe))
     assert_close(out, decoded(jq.quantize(X, PER_ROW) if "a8" in recipe else X) @ decoded(q))
-    gathered = re.findall(r"= \w+?(\d+)\[([\d,]*)\].* all-gather", compiled.as_text())
-    bits = sum(int(width) * np.prod(list(map(int, shape.split(",")))) for width, shape in gathered)
-    assert 8 * q.values.nbytes <= bits < 8 * W.nbytes / 3
+    assert 8 * q.values.nbytes <= bits_passed(compiled.as_text()) < 8 * W.nbytes / 3
     assert ("jaxquant_dot" in compiled.as_text()) == (jq.cpu_kernel() != "portable")
 
 
@@ -146,13 +149,72 @@ def test_a_barrier_passes_codes_and_gradients():
     assert_close(jax.jit(jax.grad(jq.qat(layer, "w4")))(W, X), decoded(X).T @ np.ones((4, 64)))
 
 
-def test_a_weight_that_is_fetched_a_step_early_blames_the_carry():
+def test_a_weight_that_is_carried_in_two_layouts_blames_the_carry():
     def layers(ws, x):
         step = lambda carry, w: ((carry[0] @ carry[1], w.T), None)
         return lax.scan(step, (x, ws[0]), ws[1:])[0]
 
     with pytest.warns(UserWarning, match="used by a loop's carry"):
         jq.quantize_params(layers, uneven(3, 128, 128), X)
+
+
+def ring(ws, x):
+    """Each layer's parts go round the devices."""
+
+    def layer(w, x):
+        def step(i, state):
+            own = lax.dynamic_slice_in_dim(x, (lax.axis_index("x") + i) % 2 * len(w), len(w), 1)
+            return state[0] + own @ state[1], lax.ppermute(state[1], "x", [(0, 1), (1, 0)])
+
+        return lax.fori_loop(0, 2, step, (jnp.zeros_like(x), w))[0]
+
+    return stack_of(layer)(ws, x)
+
+
+def early(ws, x):
+    """Each layer is gathered while the one before it runs."""
+    fetch = lambda w: lax.all_gather(w, "x", tiled=True)
+    step = lambda state, w: ((jnp.tanh(state[0] @ state[1]), fetch(w)), None)
+    x, last = lax.scan(step, (x, fetch(ws[0])), ws[1:])[0]
+    return jnp.tanh(x @ last)
+
+
+@pytest.mark.parametrize(
+    ("part", "recipe", "kind", "check_vma"),
+    [
+        (ring, "w8", AxisType.Explicit, True),
+        (ring, "w4", AxisType.Auto, True),
+        (ring, "w8a8-static", AxisType.Auto, False),
+        (early, "w8a8", AxisType.Auto, True),
+        (early, "nf4", AxisType.Explicit, False),
+        (early, "w8a8-static", AxisType.Explicit, True),
+    ],
+)
+def test_weights_that_travel_during_a_product_stay_codes(part, recipe, kind, check_vma):
+    mesh, specs, whole = mesh_of(kind), (P(None, "x"), P("x")), stack_of(lambda w, x: x @ w)
+    mapped = jax.shard_map(part, mesh=mesh, in_specs=specs, out_specs=P("x"), check_vma=check_vma)
+
+    def results(fn, ws, x):
+        data = [(x,)] if "static" in recipe else None
+        q = jq.quantize_params(fn, ws, x, recipe=recipe, data=data)
+        compiled = jax.jit(jq.lift(fn, strict=True)).lower(q, x).compile()
+        loss = jq.qat(lambda ws, x: (fn(ws, x) ** 2).sum(), recipe.removesuffix("a8-static"))
+        return compiled.as_text(), (compiled(q, x), jax.jit(jax.grad(loss))(ws, x))
+
+    args = uneven(3, 128, 128) / 16, X
+    with jax.set_mesh(mesh):
+        text, found = results(mapped, *jax.device_put(args, on(mesh, specs)))
+    assert_close(jax.device_get(found), results(whole, *args)[1], 1e-4)
+    assert 0 < bits_passed(text) < 8 * args[0][0].nbytes * (1 / 3 if part is ring else 2 / 3)
+    assert ("jaxquant_dot" in text) == (jq.cpu_kernel() != "portable")
+
+
+def test_a_device_that_is_sent_no_weight_gets_zeros():
+    part = lambda w: lax.ppermute(w, "x", [(0, 1)])
+    shifted = jax.shard_map(part, mesh=mesh_of(), in_specs=P("x"), out_specs=P("x"))
+    q = jq.quantize(W, GROUPS)
+    assert_close(jq.lift(shifted)(q), np.vstack([np.zeros((64, 64)), decoded(q)[:64]]))
+    assert "some devices are sent nothing" in str(jq.explain(shifted, q))
 
 
 def stack_of(layer):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -16,15 +15,13 @@ from jax.sharding import NamedSharding
 
 from jaxquant._array import meshes
 from jaxquant._array.qarray import carrying_taps, dequantize
-from jaxquant._lift import compat
-from jaxquant._lift.values import Named, unnamed
-from jaxquant._ops import collectives, layout, placement
+from jaxquant._lift import compat, loops
+from jaxquant._lift.values import Named, Values, set_aside, unnamed
+from jaxquant._ops import collectives, placement
 from jaxquant._ops.derivative import with_derivative
 
 if TYPE_CHECKING:
     from jaxquant._lift.interpreter import Interpreter
-
-Values = list[Any]
 
 
 def _call(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -45,91 +42,11 @@ def _constrained(values: Values, shardings: Sequence[Any] | None) -> Values:
 
 
 def _checkpoint(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
-    floats, merge = _set_aside(args, [isinstance(arg, Named) for arg in args])
+    floats, merge = set_aside(args, [isinstance(arg, Named) for arg in args])
     body = lambda floats: carrying_taps(interpreter.run(eqn.params["jaxpr"], merge(floats)))
     policy, prevent_cse = eqn.params["policy"], bool(np.any(eqn.params["prevent_cse"]))
     run = jax.checkpoint(interpreter.threaded(body), policy=policy, prevent_cse=prevent_cse)
     return interpreter.keep(run(interpreter.tally, floats))
-
-
-def _set_aside(values: Values, aside: Sequence[bool]) -> tuple[Values, Callable[[Values], Values]]:
-    """`values` with None for those set aside, and a function that puts them back.
-
-    QArrays are closed over wherever they can be: flattening one would lose its source.
-    """
-    merge = lambda rest: [v if a else r for v, r, a in zip(values, rest, aside, strict=True)]
-    return [None if a else v for v, a in zip(values, aside, strict=True)], merge
-
-
-class _Carry:
-    """A loop's carry. QArrays that the body leaves alone stay outside it; the rest is float."""
-
-    def __init__(
-        self, interpreter: Interpreter, eqn: JaxprEqn, body: Any, first: int, init: Values
-    ) -> None:
-        sources = compat.forwarded(body)
-        self._fixed = [isinstance(x, Named) and sources[i] == first + i for i, x in enumerate(init)]
-        carried = eqn.outvars[: len(init)]
-        self._floats = lambda xs: interpreter.as_floats(xs, carried, eqn, "the loop changes it")
-        self.full = _set_aside(init, self._fixed)[1]
-        self.init = self.moving(init)
-
-    def moving(self, values: Values) -> Values:
-        return self._floats(_set_aside(values, self._fixed)[0])
-
-
-def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
-    first, count = compat.scan_counts(eqn)
-    jaxpr, consts = eqn.params["jaxpr"], args[:first]
-    carry = _Carry(interpreter, eqn, jaxpr, first, args[first : first + count])
-    xs = [
-        Named(layout.spread(x.q, 0), x.name) if isinstance(x, Named) else x
-        for x in args[first + count :]
-    ]
-
-    def body(moving: Values, sliced: tuple[jax.Array, Values]) -> tuple[Values, Values]:
-        x = [
-            Named(layout.as_layer(x.q, whole.q, sliced[0]), x.name) if isinstance(x, Named) else x
-            for x, whole in zip(sliced[1], xs, strict=True)
-        ]
-        outs = interpreter.run(jaxpr, [*consts, *carry.full(moving), *x])
-        return carry.moving(outs[:count]), carrying_taps(outs[count:])
-
-    def step(state: Any, x: Any) -> tuple[Any, Values]:
-        tally, (moving, y) = interpreter.threaded(body)(*state, x)
-        return (tally, moving), y
-
-    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
-    scanned = lax.iota(jnp.int32, eqn.params["length"]), carrying_taps(xs)
-    last, ys = lax.scan(step, (interpreter.tally, carry.init), scanned, **options)
-    # nnx.scan hands its weights back as outputs. Taking the originals spares their copy.
-    outs = zip([*carry.full(interpreter.keep(last)), *ys], compat.passed_through(eqn), strict=True)
-    return [x if source is None else args[source] for x, source in outs]
-
-
-def _while(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
-    cond, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    middle = eqn.params["cond_nconsts"]
-    end = middle + eqn.params["body_nconsts"]
-    carry = _Carry(interpreter, eqn, body, end - middle, args[end:])
-    test = lambda moving: interpreter.run(cond, [*args[:middle], *carry.full(moving)])[0]
-    step = lambda moving: carry.moving(interpreter.run(body, args[middle:end] + carry.full(moving)))
-    shape = compat.opened(cond)[0].outvars[0].aval.shape
-
-    # When vmap has batched the test, the loop goes on while any holds, and freezes the rest.
-    def step_some(moving: Values) -> Values:
-        go = test(moving)
-        spread = lambda x: lax.broadcast_in_dim(go, jnp.shape(x), tuple(range(len(shape))))
-        return jax.tree.map(
-            lambda new, old: lax.select(spread(new), new, old), step(moving), moving
-        )
-
-    last = lax.while_loop(
-        lambda state: jnp.any(interpreter.threaded(test)(*state)[1]),
-        lambda state: interpreter.threaded(step_some if shape else step)(*state),
-        (interpreter.tally, carry.init),
-    )
-    return carry.full(interpreter.keep(last))
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
@@ -167,7 +84,7 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, args: Values) ->
         return interpreter.as_floats(outs, eqn.outvars, eqn, "a custom derivative returns it")
 
     def tangent(out: Any, operands: Values, tangents: Values) -> tuple[Any, Values]:
-        floats, merge = _set_aside(dequantize(operands[1:]), [t is None for t in tangents[1:]])
+        floats, merge = set_aside(dequantize(operands[1:]), [t is None for t in tangents[1:]])
         original = lambda floats: compat.bind(eqn, merge(floats))
         return jax.custom_derivatives.zero_from_primal(out[0]), jax.jvp(
             original, (floats,), (tangents[1:],)
@@ -222,8 +139,8 @@ RULES: dict[str, Callable[[Interpreter, JaxprEqn, Values], Values]] = {
     **dict.fromkeys(compat.CALLS, _call),
     **dict.fromkeys(compat.CUSTOM_CALLS, _custom_derivative),
     "remat2": _checkpoint,
-    "scan": _scan,
-    "while": _while,
+    "scan": loops.scan,
+    "while": loops.while_loop,
     "cond": _cond,
     "shard_map": _shard_map,
 }

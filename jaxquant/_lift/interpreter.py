@@ -142,8 +142,8 @@ def _why_declined(eqn: JaxprEqn) -> str:
     types: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     shapes = [aval.shape for aval in types if not are_known(*getattr(aval, "shape", ()))]
     where = f" with the symbolic shape {shapes[-1]}" if shapes else ""
-    if eqn.primitive.name.startswith("all_gather") and not shapes:
-        return "an adapter or channel scales need check_vma=True, and each part whole groups"
+    if eqn.primitive.name in rules.LIMITS and not shapes:
+        return rules.LIMITS[eqn.primitive.name]
     return f"its rule cannot keep these scales or dtypes{where}"
 
 

@@ -20,6 +20,14 @@ RuleFn = TypeVar("RuleFn", bound=Callable[..., Any])
 # Built-in rules go by name, since JAX does not export every primitive. Users' go by identity.
 _BUILT_IN: dict[str, Callable[..., Any]] = {}
 _REGISTERED: dict[Primitive, list[Callable[..., Any]]] = {}
+# Why a built-in rule declines, where its scales or dtypes are not the reason.
+LIMITS = {
+    "ppermute": "some devices are sent nothing",
+    **dict.fromkeys(
+        ("all_gather", "all_gather_invariant"),
+        "an adapter or channel scales need check_vma=True, and each part whole groups",
+    ),
+}
 
 
 def register_rule(primitive: Primitive) -> Callable[[RuleFn], RuleFn]:
@@ -199,6 +207,14 @@ def _all_gather(q: QArray, *, all_gather_dimension: int, axis_name: Any, **param
 
 
 _rule("all_gather_invariant")(functools.partial(_all_gather, to="invarying"))
+
+
+@_rule("ppermute")
+def _permute(q: QArray, *, axis_name: Any, perm: Any, **_: Any) -> Any:
+    # A device that is sent nothing gets zeros, which are no valid scales or ranges.
+    if len(perm) < lax.axis_size(axis_name):
+        return NotImplemented
+    return layout.each_leaf(q, lambda leaf: lax.ppermute(leaf, axis_name, perm))
 
 
 @_rule("optimization_barrier")

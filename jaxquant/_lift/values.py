@@ -1,11 +1,14 @@
 """What the interpreter holds in place of a float variable."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxquant._array.qarray import QArray
+
+Values = list[Any]
 
 
 @jax.tree_util.register_dataclass
@@ -19,6 +22,15 @@ class Named:
 
 def unnamed(value: Any) -> Any:
     return value.q if isinstance(value, Named) else value
+
+
+def set_aside(values: Values, aside: Sequence[bool]) -> tuple[Values, Callable[[Values], Values]]:
+    """`values` with None for those set aside, and a function that puts them back.
+
+    QArrays are closed over wherever they can be: flattening one would lose its source.
+    """
+    merge = lambda rest: [v if a else r for v, r, a in zip(values, rest, aside, strict=True)]
+    return [None if a else v for v, a in zip(values, aside, strict=True)], merge
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

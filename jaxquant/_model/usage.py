@@ -67,23 +67,24 @@ class _View:
 _Value = list[_View] | None
 
 _SAME_AXES = {
-    *("convert_element_type", "copy", "dynamic_slice", "name", "pvary", "rev"),
+    *("convert_element_type", "copy", "dynamic_slice", "name", "ppermute", "pvary", "rev"),
     *("reshard", "sharding_constraint", "slice", "split", "stop_gradient"),
 }
 
 
 def survey(jaxpr: Any, leaf_count: int) -> Survey:
     """Follows the first `leaf_count` inputs of `jaxpr`, and its constants."""
-    walker = _Walker()
+    walker = _Walker(leaf_count, Survey())
     variables = compat.opened(jaxpr)[0].invars
     inputs = [walker.new_leaf(var.aval) for var in variables[:leaf_count]]
     walker.walk(jaxpr, [*inputs, *[None] * (len(variables) - leaf_count)])
     return walker.survey
 
 
+@dataclasses.dataclass(frozen=True)
 class _Walker:
-    def __init__(self) -> None:
-        self.survey = Survey()
+    leaf_count: int
+    survey: Survey
 
     def new_leaf(self, aval: Any) -> _Value:
         shape = getattr(aval, "shape", ())
@@ -119,14 +120,31 @@ class _Walker:
     def _loop(self, body: Any, consts: list[_Value], init: list[_Value], xs: list[_Value]) -> Any:
         """Walks a loop's body, and returns the carry without what the loop changes."""
         sources = compat.forwarded(body)
-        changed = [i for i in range(len(init)) if sources[i] != len(consts) + i]
-        carry = [None if i in changed else value for i, value in enumerate(init)]
+        moving = {i for i in range(len(init)) if sources[i] != len(consts) + i}
+        changed = {i for i in moving if not self._layouts(init[i])}
+        # A weight stays one if each step puts a part of it that is laid out alike in its place.
+        while True:
+            carry = [None if i in changed else value for i, value in enumerate(init)]
+            if changed == moving:
+                break
+            trial = _Walker(self.leaf_count, Survey(shapes=list(self.survey.shapes)))
+            outs = trial.walk(body, [*consts, *carry, *xs])
+            lost = {i for i in moving - changed if self._layouts(outs[i]) != self._layouts(init[i])}
+            if not lost:
+                break
+            changed |= lost
         outs = self.walk(body, [*consts, *carry, *xs])
         self._reach([values[i] for values in (init, outs) for i in changed], "a loop's carry")
         return carry
 
+    def _layouts(self, value: _Value) -> set[tuple[int, tuple[Axes, ...]]]:
+        """The leaves in a value, and their axes; nothing unless it just rearranges parameters."""
+        if any(view.through or view.leaf >= self.leaf_count for view in value or ()):
+            return set()
+        return {(view.leaf, view.axes) for view in value or ()}
+
     def _nested(self, eqn: Any, args: list[_Value]) -> list[_Value] | None:
-        """Mirrors control_flow.py: a view goes wherever a QArray would."""
+        """Mirrors control_flow.py and loops.py: a view goes wherever a QArray would."""
         name, params = eqn.primitive.name, eqn.params
         if name in (*compat.CALLS, "remat2"):
             return self.walk(compat.called_jaxpr(eqn), args)
@@ -138,8 +156,9 @@ class _Walker:
         if name == "scan":
             first, count = compat.scan_counts(eqn)
             xs = [x and [view.without([0]) for view in x] for x in args[first + count :]]
-            self._loop(params["jaxpr"], args[:first], args[first : first + count], xs)
-            return [None if i is None else args[i] for i in compat.passed_through(eqn)]
+            carry = self._loop(params["jaxpr"], args[:first], args[first : first + count], xs)
+            stacked = compat.passed_through(eqn)[count:]
+            return carry + [None if i is None else args[i] for i in stacked]
         if name == "while":
             middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             carry = self._loop(params["body_jaxpr"], args[middle:end], args[end:], [])

@@ -35,6 +35,11 @@ def carried(w, x):
     return lax.scan(lambda state, _: (step(state), None), (w[0], x), length=2)[0][1]
 
 
+def fetched_early(w, x):
+    step = lambda state, following: ((layer(*state), following), None)
+    return layer(*lax.scan(step, (x, w[0]), w[1:])[0])
+
+
 def nested(w, x):
     inner = jax.checkpoint(lambda x, w: lax.cond(x[0, 0] > 0, layer, lambda x, w: x @ w, x, w))
     return lax.scan(lambda x, w: (jax.jit(inner)(x, w), x), x, w)[1]
@@ -53,6 +58,7 @@ DIFFERENTIABLE = {
     "scan of none": lambda w, x: lax.scan(lambda x, w: (layer(x, w), None), x, w[:0])[0],
     "scan constant": lambda w, x: lax.map(lambda row: layer(row, w[0]), x),
     "scan carry": carried,
+    "fetched early": fetched_early,
     "fori": lambda w, x: lax.fori_loop(0, 3, lambda i, x: layer(x, w[i]), x),
     "switch": lambda w, x: lax.switch(x.argmax() % 2, [layer, lambda x, w: x @ w], x, w[2]),
     "by platform": lambda w, x: lax.platform_dependent(x, w[0], tpu=jnp.dot, default=layer),
@@ -78,8 +84,14 @@ def until_large(w, x):
     return lax.while_loop(lambda state: state[0] < 3, step, (x.sum(), w[0], x))[2]
 
 
+def while_fetching(w, x, count):
+    step = lambda state: (state[0] + 1, w[state[0] + 1], layer(state[2], state[1]))
+    return lax.while_loop(lambda state: state[0] < count, step, (0, w[0], x))[2]
+
+
 MODELS = {
     **DIFFERENTIABLE,
+    "while, fetched early": lambda w, x: while_fetching(w, x, 2),
     "while": lambda w, x: until_large(w, x / 1000),
     "batched while": lambda w, x: jax.vmap(until_large, (None, 0))(w, x),
 }
@@ -128,3 +140,36 @@ def test_what_control_flow_dequantizes_is_reported(fn, reason):
     q = jq.quantize(STACK[0])
     assert_close(jq.lift(fn)(q), fn(q.dequantize()))
     assert reason in str(jq.explain(fn, q))
+
+
+def swapping(w, x):
+    """The second weight is computed on, and takes the first's place on the next step."""
+    step = lambda _, state: (layer(state[0], state[1]), state[2], 2 * state[1])
+    return lax.fori_loop(0, 4, step, (x, w[0], w[1]))[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        swapping,
+        lambda w, x: lax.fori_loop(0, 3, lambda _, s: (layer(*s), s[1].T), (x, w[0]))[0],
+        lambda w, x: jax.vmap(while_fetching, (None, 0, 0))(w, x, jnp.array([0, 2, 1, 2])),
+    ],
+    ids=["swapped", "transposed", "batched test"],
+)
+def test_a_carry_that_cannot_keep_its_form_is_float(fn):
+    q = jq.quantize(STACK, jq.Scheme(reduce_axis=1))
+    assert_close(jax.jit(jq.lift(fn))(q, X), fn(q.dequantize(), X))
+    assert "the loop changes it" in str(jq.explain(fn, q, X))
+
+
+def test_a_carried_weight_is_tuned_and_reported_as_a_scanned_one():
+    data = [(uneven(64, 8),)]
+    rule = jq.Rule("*", "w8a8-static", method="gptq")
+    early, plain = (
+        jq.quantize_params(fn, STACK, X, recipe=rule, data=data)
+        for fn in (fetched_early, MODELS["scan"])
+    )
+    assert_close(jax.tree.leaves(early), jax.tree.leaves(plain))
+    assert_close(jq.lift(fetched_early, strict=True)(early, X), jq.lift(MODELS["scan"])(plain, X))
+    assert [use.primitive for use in jq.explain(fetched_early, early, X)].count("dot_general") == 2
