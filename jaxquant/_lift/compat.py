@@ -1,5 +1,6 @@
 """Everything that depends on the version of JAX, or on how it lays out a jaxpr."""
 
+import contextvars
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from jaxquant._array import meshes
 # Primitives that run one jaxpr on all their operands.
 CALLS = ("jit", "closed_call", "call", "eval_jaxpr")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+# The equations that are running, innermost first.
+_RUNNING = contextvars.ContextVar[tuple[JaxprEqn, ...]]("running", default=())
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -29,6 +32,11 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
     return len(list(consts)), len(list(carry))
+
+
+def test_shape(eqn: JaxprEqn) -> tuple[int, ...]:
+    """The shape of a while loop's test, which has axes once vmap has batched it."""
+    return opened(eqn.params["cond_jaxpr"])[0].outvars[0].aval.shape
 
 
 def forwarded(jaxpr: Any) -> list[int | None]:
@@ -65,18 +73,24 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
 def in_context(eqn: JaxprEqn, run: Callable[[], list[Any]]) -> list[Any]:
     """Calls `run` with the equation's source location, name scope and mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        return run()
+    outside = _RUNNING.set((eqn, *_RUNNING.get()))
+    try:
+        with (
+            source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+            eqn.ctx.manager,
+        ):
+            return run()
+    finally:
+        _RUNNING.reset(outside)
 
 
 def location(eqn: JaxprEqn) -> str:
-    where = source_info_util.summarize(eqn.source_info)
+    # Inside one of JAX's own jitted functions, only the call to it has a line of the user's.
+    lines = (source_info_util.summarize(each.source_info) for each in (eqn, *_RUNNING.get()))
+    where = next(filter(None, lines), "")
     # A function that is a bare `shard_map` has no line of the user's.
     is_ours = where.startswith(os.path.dirname(__file__) + os.sep)
-    return "the function's entry" if is_ours else where
+    return "the function's entry" if is_ours or not where else where
 
 
 def explicit_sharding(eqn: JaxprEqn) -> Any:

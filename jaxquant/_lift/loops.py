@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxquant._array import meshes
-from jaxquant._array.qarray import carrying_taps, rebuild
+from jaxquant._array.qarray import carrying_taps
 from jaxquant._lift import compat
 from jaxquant._lift.values import Named, Values, set_aside
 from jaxquant._ops import collectives, layout
@@ -70,7 +70,7 @@ class _Carry:
                 return interpreter.as_floats([x], [var], self._eqn, "the loop changes it")[0]
             # A scale that the devices share at first may not be shared after a step.
             q = collectives.varying(x.q, meshes.varying_axes(x.q.values))
-            return Named(carrying_taps(rebuild(q, roles="")), x.name)
+            return Named(carrying_taps(layout.normalized(q)), x.name)
 
         pairs = zip(set_aside(values, self._fixed)[0], self._eqn.outvars, strict=False)
         return [carried(i, x, var) for i, (x, var) in enumerate(pairs)]
@@ -118,7 +118,7 @@ def while_loop(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:
     cond, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     middle = eqn.params["cond_nconsts"]
     end = middle + eqn.params["body_nconsts"]
-    shape = compat.opened(cond)[0].outvars[0].aval.shape
+    shape = compat.test_shape(eqn)
     carry = _Carry(interpreter, eqn, body, end - middle, args[end:])
     if not shape:  # Scales need not have the axes that step_some selects along.
         carry.settle(lambda quiet, carried, _: quiet.run(body, args[middle:end] + carried))

@@ -89,7 +89,8 @@ def quantize_params(
     elif data is not None and not (static or tuned):
         warn(
             "data is unused: no weight has a static range or a method, or the parameters are "
-            "traced. Use a preset or give the rules method='auto', outside jit; or leave data out."
+            "traced. Use a preset or give the rules method='auto', outside jit; or leave data out. "
+            "No method tunes a table that is only looked up, or a weight that is stored flat."
         )
     weights = convert(trace.params, choices, state or {})
     if data is None or abstract:

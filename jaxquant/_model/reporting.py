@@ -10,7 +10,7 @@ from jaxquant._array.checks import is_float
 from jaxquant._array.qarray import is_qarray
 from jaxquant._model.caller import warn
 from jaxquant._model.recipe import Recipe, Rule, first_match, matches
-from jaxquant._model.usage import Survey
+from jaxquant._model.usage import CARRY, Survey
 
 # Smaller arrays are not worth a warning. A constant table must be far larger, because rotary
 # position tables are looked up like weights.
@@ -69,6 +69,11 @@ def report_float_weights(
         ],
     }
     notes += [sentence.format(listed(items)) for sentence, items in findings.items() if items]
+    if any(found.reached.get(index) == CARRY for index in large):
+        notes.append(
+            "A loop carries a quantized weight only if every step puts a like part of it there: "
+            "write w[(i + 1) % len(w)] in place of a cond or a where, and give vmap one trip count."
+        )
     if notes:
         warn(" ".join(notes))
 

@@ -11,6 +11,8 @@ from jaxquant._lift import compat, rules
 from jaxquant._ops import layout
 
 Axes = frozenset[int]
+# Stands in for a primitive, where a loop loses track of a leaf.
+CARRY = "a loop's carry"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class _View:
     leaf: int
     axes: tuple[Axes, ...]
     stacked: Axes = frozenset()
-    # The first primitive on the way that was not a rearrangement.
+    # The first primitive on the way that was not a rearrangement. After one, there are no axes.
     through: str | None = None
     # Whether it was concatenated, and so shares its input with other leaves.
     joined: bool = False
@@ -56,6 +58,8 @@ class _View:
         return frozenset().union(*(self.axes[axis] for axis in axes))
 
     def arranged(self, groups: Iterable[Iterable[int]], dropped: Iterable[int] = ()) -> "_View":
+        if self.through is not None:
+            return self
         axes = tuple(map(self.of, groups))
         return dataclasses.replace(self, axes=axes, stacked=self.stacked | self.of(dropped))
 
@@ -117,11 +121,13 @@ class _Walker:
         for view in (view for views in values for view in views or ()):
             self.survey.reached[view.leaf] = view.through or name
 
-    def _loop(self, body: Any, consts: list[_Value], init: list[_Value], xs: list[_Value]) -> Any:
+    def _loop(
+        self, body: Any, consts: list[_Value], init: list[_Value], xs: list[_Value], batched: bool
+    ) -> Any:
         """Walks a loop's body, and returns the carry without what the loop changes."""
         sources = compat.forwarded(body)
         moving = {i for i in range(len(init)) if sources[i] != len(consts) + i}
-        changed = {i for i in moving if not self._layouts(init[i])}
+        changed = {i for i in moving if batched or not self._layouts(init[i])}
         # A weight stays one if each step puts a part of it that is laid out alike in its place.
         while True:
             carry = [None if i in changed else value for i, value in enumerate(init)]
@@ -134,7 +140,7 @@ class _Walker:
                 break
             changed |= lost
         outs = self.walk(body, [*consts, *carry, *xs])
-        self._reach([values[i] for values in (init, outs) for i in changed], "a loop's carry")
+        self._reach([values[i] for values in (init, outs) for i in changed], CARRY)
         return carry
 
     def _layouts(self, value: _Value) -> set[tuple[int, tuple[Axes, ...]]]:
@@ -156,12 +162,14 @@ class _Walker:
         if name == "scan":
             first, count = compat.scan_counts(eqn)
             xs = [x and [view.without([0]) for view in x] for x in args[first + count :]]
-            carry = self._loop(params["jaxpr"], args[:first], args[first : first + count], xs)
+            init = args[first : first + count]
+            carry = self._loop(params["jaxpr"], args[:first], init, xs, batched=False)
             stacked = compat.passed_through(eqn)[count:]
             return carry + [None if i is None else args[i] for i in stacked]
         if name == "while":
             middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            carry = self._loop(params["body_jaxpr"], args[middle:end], args[end:], [])
+            batched = bool(compat.test_shape(eqn))
+            carry = self._loop(params["body_jaxpr"], args[middle:end], args[end:], [], batched)
             self.walk(params["cond_jaxpr"], args[:middle] + carry)
             return carry
         return None

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxquant._array import blocks, checks, packing, taps
 from jaxquant._array.blocks import Shape, replaced
-from jaxquant._array.extras import is_mark
+from jaxquant._array.extras import adapter_of, is_mark
 from jaxquant._array.meta import Meta, Source, Stack
 from jaxquant._array.packing import Packed, storage
 from jaxquant._array.qarray import (
@@ -23,7 +23,6 @@ from jaxquant._array.qarray import (
     arrays_of,
     codes_of,
     group_size,
-    has_adapter,
     packed_axis,
     rebuild,
 )
@@ -96,6 +95,17 @@ def rearrange(
     return rebuild(
         q, **stored, scale=scale, zero_point=zero_point, tap=tap, scheme=scheme, roles=""
     )
+
+
+def normalized(q: QArray) -> QArray:
+    """`q` without the static data in which two like parts of one array can differ.
+
+    A scheme may call one scale along an axis either a group or a channel.
+    """
+    scheme = dataclasses.replace(q._meta.scheme, group_size=None)
+    whole = blocks.grouped_axis(q.scale.shape, q.shape) is None
+    scheme = blocks.describe(scheme, q.scale.shape, q.shape) if whole else q._meta.scheme
+    return rebuild(q, scheme=scheme, roles="")
 
 
 def _per_byte(q: QArray) -> int:
@@ -320,13 +330,19 @@ def spread(q: QArray, axis: int) -> QArray:
 
 @declines_if_unsure
 def concatenate(parts: Sequence[Any], axis: int) -> QArray:
-    if not all(isinstance(q, QArray) and not has_adapter(q) for q in parts):
+    if not all(isinstance(q, QArray) for q in parts):
+        return NotImplemented
+    # Repeated along this axis too, a factor would be larger than the weight.
+    if any(x.shape[axis] != q.shape[axis] for q in parts for x in adapter_of(q._extras).values()):
         return NotImplemented
     if any(run_length(q, axis) > 1 and q.scale.size * q.shape[axis] >= q.size for q in parts):
         return NotImplemented
     parts = _with_common_extras([spread(q, axis) for q in parts], axis)
+    if any(q._meta != parts[0]._meta for q in parts):
+        parts = list(map(normalized, parts))
     arrays = list(map(arrays_of, parts))
-    across = [jax.tree.map(lambda x: replaced(x.shape, axis, 0), tree) for tree in arrays]
+    kind = lambda x: (replaced(x.shape, axis, 0), x.dtype)
+    across = [jax.tree.map(kind, tree) for tree in arrays]
     if any(
         (q._meta, shapes) != (parts[0]._meta, across[0])
         for q, shapes in zip(parts, across, strict=True)

@@ -163,6 +163,63 @@ def test_a_carry_that_cannot_keep_its_form_is_float(fn):
     assert "the loop changes it" in str(jq.explain(fn, q, X))
 
 
+def rolled(w, x):
+    step = lambda state, following: ((layer(*state), following), None)
+    return lax.scan(step, (x, w[0]), jnp.roll(w, -1, 0))[0][0]
+
+
+def rejoined(w, x):
+    return MODELS["scan"](jnp.concat([w[2][None], w[:2]]), x)
+
+
+@pytest.mark.parametrize("fn", [fetched_early, rolled, rejoined])
+@pytest.mark.parametrize(("recipe", "size"), [("w4", 16), ("nf4", 32)])
+def test_a_weight_of_one_group_stays_quantized(fn, recipe, size):
+    x = uneven(4, size)
+    q = jq.quantize_params(fn, uneven(3, size, size) / 8, x, recipe=recipe)
+    assert q.scheme.group_size >= size
+    assert_close(jax.jit(jq.lift(fn, strict=True))(q, x), fn(q.dequantize(), x))
+
+
+def guarded(w, x):
+    step = lambda i, state: (layer(*state), jnp.where(i < 2, w[i + 1], state[1]))
+    return lax.fori_loop(0, 3, step, (x, w[0]))[0]
+
+
+@pytest.mark.parametrize(
+    "fn", [guarded, lambda w, x: jax.vmap(while_fetching, (None, 0, 0))(w, x, jnp.arange(4) % 3)]
+)
+def test_a_weight_that_a_loop_cannot_carry_is_left_float_with_advice(fn):
+    with pytest.warns(UserWarning, match=r"a loop's carry.*w\[\(i \+ 1\) % len\(w\)\]"):
+        kept = jq.quantize_params(fn, uneven(3, 64, 64), uneven(4, 64))
+    assert not isinstance(kept, jq.QArray)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [jnp.exp, lambda b: b[jnp.array([2, 0, 1])], jax.nn.relu, lambda b: b + jnp.ones((3, 8))],
+    ids=["arithmetic", "lookup", "custom derivative", "constant"],
+)
+def test_a_scan_takes_parameters_that_were_computed_on(prepare):
+    step = lambda x, part: (layer(x, part[0]) + part[1][None], None)
+    fn = lambda p, x: lax.scan(step, x, (p["w"], prepare(p["bias"])))[0]
+    q = jq.quantize_params(fn, {"w": STACK, "bias": uneven(3, 8)}, X)
+    assert [isinstance(q[name], jq.QArray) for name in ("w", "bias")] == [True, False]
+    assert_close(jq.lift(fn, strict=True)(q, X), fn(jq.dequantize(q), X))
+
+
+def test_a_scanned_weight_that_was_computed_on_is_reported():
+    fn = lambda p, x: MODELS["scan"](2 * p["w"], x)
+    with pytest.warns(UserWarning, match=r"'w' \(by mul"):
+        jq.quantize_params(fn, {"w": uneven(3, 64, 64)}, uneven(4, 64))
+
+
+def test_a_use_inside_one_of_jaxs_functions_has_the_line_of_its_call():
+    uses = jq.explain(rolled, jq.quantize(STACK, jq.Scheme(reduce_axis=1)), X)
+    lines = {use.location for use in uses if use.primitive == "concatenate"}
+    assert len(lines) == 1 and lines.pop().endswith("(rolled)")
+
+
 def test_a_carried_weight_is_tuned_and_reported_as_a_scanned_one():
     data = [(uneven(64, 8),)]
     rule = jq.Rule("*", "w8a8-static", method="gptq")

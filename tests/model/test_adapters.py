@@ -33,6 +33,7 @@ LAYERS = {
     "conv": ((6, 8, 2), lambda w, x: lax.conv(x.T[None], w, (1,), "SAME")),
     "custom derivative": ((8, 6), lambda w, x: custom(x, w)),
     "concatenated": ((8, 6), lambda w, x: x @ jnp.concatenate([w, w], 1)),
+    "rolled": ((3, 8, 6), lambda w, x: x @ jnp.roll(w, 1, 0)[0]),
 }
 
 
@@ -56,6 +57,16 @@ def test_values_and_gradients_equal_those_of_the_summed_weight(name, recipe):
     merged = jq.merge_adapters(adapted)
     assert jax.tree.structure(merged) == jax.tree.structure(base)
     assert (abs(merged - summed(jq.trainable(adapted))) <= 0.501 * merged.scale.astype(float)).all()
+
+
+def test_adapted_layers_are_concatenated_as_codes_unless_their_ranks_differ():
+    shape, fn = LAYERS["rolled"]
+    base = jq.quantize_params(fn, uneven(*shape), X)
+    one, two = (perturbed(jq.add_adapters(base, rank=rank, key=KEY)) for rank in (1, 2))
+    for parts, kept in [([two, two], True), ([one, two], False), ([base, two], False)]:
+        joined = jq.lift(jnp.concat)(parts)
+        assert isinstance(joined, jq.QArray) == kept
+        assert_close(jq.dequantize(joined), jnp.concat(jq.dequantize(parts)))
 
 
 def model(p, x):
