@@ -179,6 +179,12 @@ def early(ws, x):
     return jnp.tanh(x @ last)
 
 
+def early_by_index(ws, x):
+    fetch = lambda i: lax.all_gather(ws[i], "x", tiled=True)
+    step = lambda i, state: (jnp.tanh(state[0] @ state[1]), fetch((i + 1) % len(ws)))
+    return lax.fori_loop(0, len(ws), step, (x, fetch(0)))[0]
+
+
 @pytest.mark.parametrize(
     ("part", "recipe", "kind", "check_vma"),
     [
@@ -188,6 +194,8 @@ def early(ws, x):
         (early, "w8a8", AxisType.Auto, True),
         (early, "nf4", AxisType.Explicit, False),
         (early, "w8a8-static", AxisType.Explicit, True),
+        (early_by_index, "w8a8", AxisType.Explicit, True),
+        (early_by_index, "w8a8-static", AxisType.Auto, True),
     ],
 )
 def test_weights_that_travel_during_a_product_stay_codes(part, recipe, kind, check_vma):
@@ -207,6 +215,23 @@ def test_weights_that_travel_during_a_product_stay_codes(part, recipe, kind, che
     assert_close(jax.device_get(found), results(whole, *args)[1], 1e-4)
     assert 0 < bits_passed(text) < 8 * args[0][0].nbytes * (1 / 3 if part is ring else 2 / 3)
     assert ("jaxquant_dot" in text) == (jq.cpu_kernel() != "portable")
+
+
+@pytest.mark.parametrize("pick", [lambda ws, i: ws[i], lambda ws, i: ws[i[None]][0]])
+def test_an_adapted_layer_is_gathered_as_codes_at_a_traced_index(pick):
+    def layers(fetch):
+        return lambda ws, x: lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ fetch(pick(ws, i))), x)
+
+    part, whole = layers(lambda w: lax.all_gather(w, "x", tiled=True)), layers(lambda w: w)
+    mapped = jax.shard_map(part, mesh=mesh_of(), in_specs=(P(None, "x"), P("x")), out_specs=P("x"))
+    q = jq.quantize_params(whole, uneven(3, 128, 128) / 16, X, recipe="w8a8")
+    q = jq.add_adapters(q, rank=2, key=jax.random.key(0))
+
+    def results(fn):
+        loss = jq.lift(lambda ws, x: (fn(ws, x) ** 2).sum(), strict=True)
+        return jax.device_get(jax.jit(jq.value_and_grad(loss))(q, X))
+
+    assert_close(results(mapped), results(whole), 1e-4)
 
 
 def test_a_device_that_is_sent_no_weight_gets_zeros():

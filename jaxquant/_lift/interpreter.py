@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
@@ -66,8 +66,10 @@ class Interpreter:
         read = lambda atom: atom.val if isinstance(atom, Literal) else env[atom]
         last_use = {id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars}
         last_use.update({id(atom): None for atom in jaxpr.outvars})
+        indices = _Indices()
         for eqn in jaxpr.eqns:
-            step = functools.partial(self._step, eqn, [read(atom) for atom in eqn.invars])
+            values = [read(atom) for atom in eqn.invars]
+            step = functools.partial(self._step, eqn, values, indices.as_given(eqn, values))
             env.update(zip(eqn.outvars, compat.in_context(eqn, step), strict=True))
             # Run eagerly, a model would otherwise keep every activation until it returns.
             for atom in eqn.invars:
@@ -108,7 +110,7 @@ class Interpreter:
             use = Use(value.name, eqn.primitive.name, quantized, reason, compat.location(eqn))
             self.log.append(use)
 
-    def _step(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    def _step(self, eqn: JaxprEqn, args: list[Any], as_given: list[Any]) -> list[Any]:
         named = [arg for arg in args if isinstance(arg, Named)]
         if not named:
             return compat.bind(eqn, args)
@@ -123,19 +125,34 @@ class Interpreter:
         if self.quantized_lookups and primitive.name == "gather":
             candidates = [rules.gather_codes]
         for rule in candidates:
-            out = _applied(rule, eqn, operands)
+            registered = rules.is_registered(primitive, rule)
+            out = _applied(rule, eqn, operands if registered else list(map(unnamed, as_given)))
             if out is not NotImplemented:
                 for arg in named:
                     self._record(arg, eqn, True, "quantized rule")
                 name = "+".join(dict.fromkeys(arg.name for arg in named))
                 outs = _checked(eqn, rule, out if primitive.multiple_results else [out])
-                if rules.is_registered(primitive, rule):
+                if registered:
                     outs = _with_float_derivative(eqn, operands, outs)
                 return [Named(x, name) if isinstance(x, QArray) else x for x in outs]
         if recurse is not None:
             return recurse(self, eqn, args)
         reason = _why_declined(eqn) if candidates else "it has no rule"
         return compat.bind(eqn, self.as_floats(args, eqn.invars, eqn, reason))
+
+
+class _Indices(dict[int, Any]):
+    """Indices as they were before `shard_map` typed them as varying, to match the array.
+
+    Otherwise a scale that the devices share would seem to differ between them once it is indexed.
+    """
+
+    def as_given(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "pvary" and not is_float(cast(Any, eqn.outvars[0].aval).dtype):
+            self[id(eqn.outvars[0])] = values[0]
+        if eqn.primitive.name not in ("dynamic_slice", "gather"):
+            return values
+        return [self.get(id(atom), x) for atom, x in zip(eqn.invars, values, strict=True)]
 
 
 def _why_declined(eqn: JaxprEqn) -> str:

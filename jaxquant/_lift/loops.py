@@ -34,7 +34,8 @@ class _Carry:
         sources = compat.forwarded(body)
         self._interpreter, self._eqn, self._init = interpreter, eqn, init
         self._fixed = [isinstance(x, Named) and sources[i] == first + i for i, x in enumerate(init)]
-        self._quantized: set[int] = set()
+        # Those that stay QArrays, each with the axes that need a scale for every position.
+        self._quantized: dict[int, set[int]] = {}
         self.full = set_aside(init, self._fixed)[1]
 
     def settle(self, step: Callable[[Interpreter, Values, Any], Values], xs: Any = None) -> None:
@@ -43,23 +44,29 @@ class _Carry:
         `step` takes the whole carry and a slice of `xs`, and is only traced.
         """
         quiet = dataclasses.replace(self._interpreter, strict=False, log=None, observer=None)
-        changed: set[int] = set()
+        changed: dict[int, set[int]] = {}
 
         def compare(_: None, sliced: Any) -> tuple[None, None]:
             before = self._moving(quiet, self._init)
             after = self._moving(quiet, step(quiet, self.full(before), sliced)[: len(before)])
-            changed.update(i for i in self._quantized if _form(before[i]) != _form(after[i]))
+            for i, spread in self._quantized.items():
+                if _form(before[i]) != _form(after[i]):
+                    changed[i] = _finer_axes(before[i], after[i]) - spread
             return None, None
 
         moving = set_aside(self._init, self._fixed)[0]
-        self._quantized = {i for i, x in enumerate(moving) if isinstance(x, Named)}
+        self._quantized = {i: set() for i, x in enumerate(moving) if isinstance(x, Named)}
         # One that becomes float can make another float on the next step.
         while self._quantized:
             anew = functools.partial(compare)  # JAX does not trace one function twice.
             jax.eval_shape(functools.partial(lax.scan, anew, None, xs, None if xs else 1))
-            if self._quantized.isdisjoint(changed):
+            if not changed:
                 return
-            self._quantized -= changed
+            while changed:
+                i, axes = changed.popitem()
+                self._quantized[i] |= axes
+                if not axes:
+                    del self._quantized[i]
 
     def moving(self, values: Values) -> Values:
         return self._moving(self._interpreter, values)
@@ -67,9 +74,11 @@ class _Carry:
     def _moving(self, interpreter: Interpreter, values: Values) -> Values:
         def carried(i: int, x: Any, var: Any) -> Any:
             if i not in self._quantized or not isinstance(x, Named):
-                return interpreter.as_floats([x], [var], self._eqn, "the loop changes it")[0]
+                reason = "the loop changes it, other than to a like part of the same array"
+                return interpreter.as_floats([x], [var], self._eqn, reason)[0]
+            q = functools.reduce(layout.spread, sorted(self._quantized[i]), x.q)
             # A scale that the devices share at first may not be shared after a step.
-            q = collectives.varying(x.q, meshes.varying_axes(x.q.values))
+            q = collectives.varying(q, meshes.varying_axes(q.values))
             return Named(carrying_taps(layout.normalized(q)), x.name)
 
         pairs = zip(set_aside(values, self._fixed)[0], self._eqn.outvars, strict=False)
@@ -78,6 +87,15 @@ class _Carry:
 
 def _form(x: Any) -> Any:
     return jax.tree.structure(x), list(map(jax.typeof, jax.tree.leaves(x)))
+
+
+def _finer_axes(before: Named, after: Any) -> set[int]:
+    """The axes along which a step turns one scale into many, as an index under `vmap` does."""
+    if not isinstance(after, Named):
+        return set()
+    old, new = before.q.scale.shape, after.q.scale.shape
+    axes = {axis for axis, size in enumerate(old) if size != new[axis]}
+    return axes if all(old[a] == 1 and new[a] == after.q.shape[a] for a in axes) else set()
 
 
 def scan(interpreter: Interpreter, eqn: JaxprEqn, args: Values) -> Values:

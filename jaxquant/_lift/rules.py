@@ -25,7 +25,8 @@ LIMITS = {
     "ppermute": "some devices are sent nothing",
     **dict.fromkeys(
         ("all_gather", "all_gather_invariant"),
-        "an adapter or channel scales need check_vma=True, and each part whole groups",
+        "an adapter or channel scales need check_vma=True and the same layer on every device, "
+        "and each part must hold whole groups",
     ),
 }
 

@@ -40,3 +40,8 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
     if len(path) > 1 and path[0] == jax.tree_util.DictKey("params"):
         path = path[1:]
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def quoted(name: str) -> str:
+    """A parameter's path, for a message. Parameters that are one bare array have none."""
+    return repr(name) if name else "`params`"

@@ -14,6 +14,7 @@ from jaxquant._array.frozen import Frozen, thawed
 from jaxquant._array.qarray import QArray, has_adapter, is_parameter, is_qarray, rebuild
 from jaxquant._array.quantize import requantize
 from jaxquant._array.scheme import is_integer
+from jaxquant._lift.values import quoted
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import check_matches, matches
 from jaxquant._model.tracing import named_arrays, with_weights
@@ -82,7 +83,9 @@ def new_adapters(
     chosen = {name: q for name, q in matrices.items() if matches(match, name)}
     for name, q in chosen.items():
         if has_adapter(q):
-            raise ValueError(f"{name!r} has an adapter already. Call jq.merge_adapters first.")
+            raise ValueError(
+                f"{quoted(name)} has an adapter already. Call jq.merge_adapters first."
+            )
     keys = jax.random.split(key, len(chosen))
     return {
         name: _new_adapter(q, rank, k) for (name, q), k in zip(chosen.items(), keys, strict=True)

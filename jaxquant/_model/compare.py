@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxquant._array import codes
 from jaxquant._array.meshes import summed
 from jaxquant._array.qarray import QArray, has_channel_scales, is_qarray, rebuild, split_channel
+from jaxquant._lift.values import quoted
 from jaxquant._model.observing import count_clipped
 from jaxquant._model.output_error import Judge, Metric
 from jaxquant._model.plan import tied_names
@@ -93,7 +94,7 @@ def _check_alike(floats: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
             "parameters first and then the result of jq.quantize_params."
         )
     shapes = [{(name, x.shape) for name, x in tree.items()} for tree in (floats, weights)]
-    if differing := sorted({repr(name) for name, _ in shapes[0] ^ shapes[1]}):
+    if differing := sorted({quoted(name) for name, _ in shapes[0] ^ shapes[1]}):
         raise ValueError(
             f"params and qparams differ in the presence or shape of {listed(differing)}. Pass the "
             "parameters that qparams was made from, and merge an NNX module's adapters first."

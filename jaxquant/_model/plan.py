@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxquant._array.qarray import is_qarray
 from jaxquant._array.scheme import Scheme, format_of, scale_shape
+from jaxquant._lift.values import quoted
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.recipe import PRESETS, STATIC, Recipe, Rule, check_matches, first_match
 from jaxquant._model.reporting import report_float_weights
@@ -111,7 +112,9 @@ def choose(
         try:
             scale_shape(weight, leaf.shape)
         except ValueError as error:
-            raise ValueError(f"The rule {rule.pattern!r} does not fit {name!r}: {error}") from None
+            raise ValueError(
+                f"The rule {rule.pattern!r} does not fit {quoted(name)}: {error}"
+            ) from None
     activation = activation if products else None
     per_tensor = activation is not None and activation.reduce_axis is None
     roles = "".join("c" if a in main.contracted else "f" if a in inner else "s" for a in axes)

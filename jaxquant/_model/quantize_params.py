@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxquant._array import taps
+from jaxquant._lift.values import quoted
 from jaxquant._model.caller import warn
 from jaxquant._model.plan import plan, tied_names
 from jaxquant._model.recipe import Recipe, Rule, given_recipe, without_data
@@ -71,11 +72,11 @@ def quantize_params(
     choices = plan(trace, recipe, measured=data is not None or state is not None)
     tuned = any(choice.method != "rtn" for choice in choices.values())
     tuned &= not taps.is_traced(trace.params)
-    static = [repr(name) for name, choice in choices.items() if choice.static]
+    static = [quoted(name) for name, choice in choices.items() if choice.static]
     if state is not None:
         check_state(state, trace.params, choices)
         ranged = [name for name in state.get("ranges", {}) if name in choices]
-        if unused := [repr(name) for name in ranged if not choices[name].static]:
+        if unused := [quoted(name) for name in ranged if not choices[name].static]:
             raise ValueError(
                 f"The state has ranges for {listed(unused)}, which this recipe would ignore. "
                 "Pass the recipe that was given to jq.qat."

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxquant._array.checks import is_float
 from jaxquant._array.qarray import is_qarray
+from jaxquant._lift.values import quoted
 from jaxquant._model.caller import warn
 from jaxquant._model.recipe import Recipe, Rule, first_match, matches
 from jaxquant._model.usage import CARRY, Survey
@@ -31,7 +32,7 @@ def report_float_weights(
     else:
         notes = [f"Nothing was quantized: {_why_nothing(params, recipe, weights)}."]
     large = {
-        index: repr(name)
+        index: quoted(name)
         for index, (name, x) in enumerate(params.items())
         if name not in weights and not is_qarray(x) and is_float(x.dtype)
         if x.ndim >= 2 and x.size >= _LARGE and _quantizes(first_match(recipe, name))
@@ -81,7 +82,7 @@ def report_float_weights(
 def check_all_ran(ran: Mapping[str, Any], when: str) -> None:
     """`ran` says, for each layer of each static weight, whether its input was measured."""
     idle = [
-        repr(name) + f" (layers {np.flatnonzero(~np.asarray(mask)).tolist()})" * (mask.size > 1)
+        quoted(name) + f" (layers {np.flatnonzero(~np.asarray(mask)).tolist()})" * (mask.size > 1)
         for name, mask in ran.items()
         if not mask.all()
     ]
@@ -105,7 +106,7 @@ def _quantizes(rule: Rule | None) -> bool:
 def _why_nothing(params: dict[str, Any], recipe: Recipe, weights: set[str]) -> str:
     if any(map(is_qarray, params.values())):
         return "the weights are QArrays already. Start from the float parameters"
-    if skipped := sorted(repr(name) for name in weights if _quantizes(first_match(recipe, name))):
+    if skipped := sorted(quoted(name) for name in weights if _quantizes(first_match(recipe, name))):
         return (
             "a preset skips biases, and weights that would need a scale for each element: "
             f"{listed(skipped)}. To quantize them anyway, use Rule(pattern, weight=Scheme())"

@@ -9,6 +9,7 @@ import jax
 from jaxquant._array.qarray import is_parameter
 from jaxquant._lift.interpreter import Interpreter
 from jaxquant._lift.lift import interpret, substituted
+from jaxquant._lift.values import quoted
 from jaxquant._model.reporting import listed
 from jaxquant._model.tracing import is_array, refusal, with_weights
 
@@ -73,7 +74,7 @@ def batches(data: Iterable[Any], arity: int | None = None) -> Iterator[Batch]:
 
 def check_finite(nonfinite: Mapping[str, Any], index: int) -> None:
     """`nonfinite` says, for each layer of each weight, whether this batch spoilt its input."""
-    if spoilt := [repr(name) for name, mask in nonfinite.items() if mask.any()]:
+    if spoilt := [quoted(name) for name, mask in nonfinite.items() if mask.any()]:
         raise ValueError(
             f"Batch {index} of data gives NaN or infinity as the input of {listed(spoilt)}. "
             "Remove or repair that batch."

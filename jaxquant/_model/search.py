@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxquant._array.qarray import QArray
+from jaxquant._lift.values import quoted
 from jaxquant._model.compare import weight_error
 from jaxquant._model.matrices import Matrices
 from jaxquant._model.output_error import Judge, Metric
@@ -166,7 +167,7 @@ def _measured(
         error = judge.on_sample(dict.fromkeys(names, q.dequantize())).error
         if math.isnan(error):
             raise ValueError(
-                f"The error is NaN with {name!r} quantized. Check that the data, the float "
+                f"The error is NaN with {quoted(name)} quantized. Check that the data, the float "
                 "model's output and the metric are finite."
             )
         return abs(error - perfect)

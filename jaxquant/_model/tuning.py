@@ -13,6 +13,7 @@ from jaxquant._array.extras import CHANNEL
 from jaxquant._array.qarray import QArray, assemble, rebuild
 from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import Scheme, format_of
+from jaxquant._lift.values import quoted
 from jaxquant._model import channel_scales, gptq
 from jaxquant._model.caller import warn
 from jaxquant._model.input_statistics import Part, Statistics, gather, into_passes
@@ -65,7 +66,7 @@ def tune(
             name, matrices = part.names[0], part.matrices
             statistics = jax.tree.map(lambda x, at=layer - part.layers.start: x[at], tally)
             if not statistics.energy.any():
-                unseen.append(repr(name) + f" (layer {layer})" * (matrices.layers > 1))
+                unseen.append(quoted(name) + f" (layer {layer})" * (matrices.layers > 1))
             w = meshes.replicated(matrices.layer(params[name], layer))
             fixed = meshes.replicated(_fixed(rounded[name], matrices, layer))
             solved[name].append(jax.block_until_ready(_solve(w, statistics, fixed, choices[name])))
@@ -89,7 +90,7 @@ def _part(names: tuple[str, ...], x: Any, choice: Choice, budget: int) -> Part:
     if part.layer_bytes <= budget:
         return part
     problem = (
-        f"The statistics of one layer of {names[0]!r} take {part.layer_bytes:,} bytes, but "
+        f"The statistics of one layer of {quoted(names[0])} take {part.layer_bytes:,} bytes, but "
         f"memory_budget is {budget:,}."
     )
     lesser = part._replace(with_gram=False)

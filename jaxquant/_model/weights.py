@@ -16,6 +16,7 @@ from jaxquant._array.qarray import QArray, rebuild
 from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import code_range, format_of, reduced_axes
 from jaxquant._array.scheme_json import as_text
+from jaxquant._lift.values import quoted
 from jaxquant._model.plan import Choice
 from jaxquant._model.reporting import check_all_ran
 from jaxquant._ops.placement import placed_like
@@ -92,7 +93,7 @@ def convert(
         )
         if _is_known(q.scale) and _has_nan(q.scale):
             raise ValueError(
-                f"The parameter {name!r} holds NaN, so it cannot be quantized. Check the "
+                f"The parameter {quoted(name)} holds NaN, so it cannot be quantized. Check the "
                 "checkpoint, or the training run that made it."
             )
     return weights
@@ -135,12 +136,12 @@ def check_state(state: Any, params: Mapping[str, Any], choices: Mapping[str, Cho
         for part in state.keys() - _PARTS - {learned_for(choice)}:
             if name in state[part]:
                 raise ValueError(
-                    f"The state has {part} at {name!r}, but this recipe gives it {choice.weight}. "
-                    "Pass the recipe that was given to jq.qat."
+                    f"The state has {part} at {quoted(name)}, but this recipe gives it "
+                    f"{choice.weight}. Pass the recipe that was given to jq.qat."
                 )
         expected = (*choice.range_shape(params[name].shape), 2)
         if choice.static and jnp.shape(state.get("ranges", {}).get(name, 0)) != expected:
             raise ValueError(
-                f"The state has no activation range for {name!r}. Make it with init, from the "
-                "same model and recipe."
+                f"The state has no activation range for {quoted(name)}. Make it with init, from "
+                "the same model and recipe."
             )

@@ -181,6 +181,24 @@ def test_a_weight_of_one_group_stays_quantized(fn, recipe, size):
     assert_close(jax.jit(jq.lift(fn, strict=True))(q, x), fn(q.dequantize(), x))
 
 
+@pytest.mark.parametrize("recipe", ["w8", "w8a8-static"])
+def test_a_carry_that_starts_shared_can_differ_between_rows(recipe):
+    def row(w, x, first):
+        step = lambda i, state: (layer(*state), w[(first + i) % 3])
+        return lax.fori_loop(0, 3, step, (x, w[0]))[0]
+
+    def unrolled(w, x, first):
+        return layer(layer(layer(x, w[0]), w[first % 3]), w[(first + 1) % 3])
+
+    def result(each):
+        fn = lambda w, x: jax.vmap(each, (None, 0, 0))(w, x, jnp.arange(4))
+        data = [(X,)] if "static" in recipe else None
+        q = jq.quantize_params(fn, STACK, X, recipe=recipe, data=data)
+        return jq.lift(fn, strict=True)(q, X)
+
+    assert_close(result(row), result(unrolled))
+
+
 def guarded(w, x):
     step = lambda i, state: (layer(*state), jnp.where(i < 2, w[i + 1], state[1]))
     return lax.fori_loop(0, 3, step, (x, w[0]))[0]
@@ -190,7 +208,7 @@ def guarded(w, x):
     "fn", [guarded, lambda w, x: jax.vmap(while_fetching, (None, 0, 0))(w, x, jnp.arange(4) % 3)]
 )
 def test_a_weight_that_a_loop_cannot_carry_is_left_float_with_advice(fn):
-    with pytest.warns(UserWarning, match=r"a loop's carry.*w\[\(i \+ 1\) % len\(w\)\]"):
+    with pytest.warns(UserWarning, match=r"`params` .*a loop's carry.*w\[\(i \+ 1\) % len\(w\)\]"):
         kept = jq.quantize_params(fn, uneven(3, 64, 64), uneven(4, 64))
     assert not isinstance(kept, jq.QArray)
 
