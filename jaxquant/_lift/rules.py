@@ -25,8 +25,8 @@ LIMITS = {
     "ppermute": "some devices are sent nothing",
     **dict.fromkeys(
         ("all_gather", "all_gather_invariant"),
-        "an adapter or channel scales need check_vma=True and the same layer on every device, "
-        "and each part must hold whole groups",
+        "each part must hold whole groups; and an adapter or channel scales need check_vma=True, "
+        "and no loop's carry, ppermute or per-device index before the gather",
     ),
 }
 
