@@ -62,11 +62,12 @@ class _Carry:
             jax.eval_shape(functools.partial(lax.scan, anew, None, xs, None if xs else 1))
             if not changed:
                 return
-            while changed:
-                i, axes = changed.popitem()
-                self._quantized[i] |= axes
-                if not axes:
+            for i, axes in changed.items():
+                if axes:
+                    self._quantized[i] |= axes
+                else:
                     del self._quantized[i]
+            changed.clear()
 
     def moving(self, values: Values) -> Values:
         return self._moving(self._interpreter, values)

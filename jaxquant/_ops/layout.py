@@ -102,9 +102,9 @@ def normalized(q: QArray) -> QArray:
 
     A scheme may call one scale along an axis either a group or a channel.
     """
-    scheme = dataclasses.replace(q._meta.scheme, group_size=None)
-    whole = blocks.grouped_axis(q.scale.shape, q.shape) is None
-    scheme = blocks.describe(scheme, q.scale.shape, q.shape) if whole else q._meta.scheme
+    scheme, shapes = q._meta.scheme, (q.scale.shape, q.shape)
+    if blocks.grouped_axis(*shapes) is None:
+        scheme = blocks.describe(dataclasses.replace(scheme, group_size=None), *shapes)
     return rebuild(q, scheme=scheme, roles="")
 
 
