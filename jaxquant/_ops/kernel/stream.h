@@ -12,9 +12,7 @@ struct Streams {
   // Bytes that are multiplied as they are need no unpacking, so an (n, k) weight is streamed past
   // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
   static bool Takes(const Problem& p) {
-    constexpr int64_t kMost = Isa::kTileVecs == 4 ? 20 : 8;  // Passes need many registers.
-    return IsStreamed<Isa, A>(p) ||
-           (A::kPlanes == 1 && p.transposed && p.m <= Min(kMost, p.k / 64));
+    return IsStreamed<Isa, A>(p) || (A::kPlanes == 1 && p.transposed && p.m <= Min(20, p.k / 64));
   }
 
   static void Run(const Problem& p, const Block& b, void* scratch) {

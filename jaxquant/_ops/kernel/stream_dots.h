@@ -15,7 +15,9 @@ struct StreamDots : Operands<Isa, A> {
       Base::quad_shift_, Base::fetching_, Base::results_;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
-  static constexpr int kAtOnce = kPasses ? 6 : M <= 2 ? 4 : 2;  // Rows of the weight
+  // Rows of the weight. A pass has as many sums as a tile, which is all that registers can hold.
+  static constexpr int kAtOnce = kPasses ? 6 * Isa::kTileVecs / M : M <= 2 ? 4 : 2;
+  static constexpr bool kNarrow = kPasses && kAtOnce < M;
 
   void Run() const {
     // Each vector of kAtOnce rows fetches its share of what comes next. Passes have enough to
@@ -32,6 +34,8 @@ struct StreamDots : Operands<Isa, A> {
       groups[i] = i >> quad_shift_;
       last_groups[i] = Min(groups[i], Max(groups_ - 1 - (whole * kLanes >> quad_shift_), 0));
     }
+    [[maybe_unused]] volatile Ints flip;  // In a register, it would take the place of a sum.
+    if constexpr (kNarrow) flip = arithmetic_.flip + Ints{};
     const int64_t size = cols_ * w_stride_;  // The block's rows are contiguous.
     Fetching how = fetching_;
     how.by_pages &= !kPasses;
@@ -47,6 +51,7 @@ struct StreamDots : Operands<Isa, A> {
         const int64_t row = kPasses ? Min(pass * M, d.rows_ - M) : 0;
         Total totals[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
+          if constexpr (kNarrow) return d.AddNarrow(col, count, row, v, valid, flip, totals);
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
             const int64_t own = Min(r, count - 1);
             Vec planes[kPlanes];
@@ -90,6 +95,19 @@ struct StreamDots : Operands<Isa, A> {
       }
     }
     results_.FinishInPlace(rows_, cols_);
+  }
+
+  // One vector of a pass in 16 registers: twelve for sums, three for the weight and one for x.
+  JQ_INLINE void AddNarrow(int64_t col, int64_t count, int64_t row, int64_t v, int64_t valid,
+                           Ints flip, Total totals[kAtOnce][M]) const {
+    Ints w[kAtOnce];
+    JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+      w[r] = LoadUpTo<Ints>(w_ + (col + Min(r, count - 1)) * w_stride_ + v * kBytes, valid) ^ flip;
+    }
+    JQ_UNROLL for (int m = 0; m < M; ++m) {
+      const Vec x = Load<Vec>(x_.Planes(row + m) + v * kLanes);
+      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] = A::Mac(totals[r][m], w[r], x);
+    }
   }
 
   // The parameters of `count` rows of the weight, as floats.
