@@ -201,6 +201,11 @@ def reshape(q: QArray, shape: Shape) -> QArray:
     if len(groups) > 1 or q.scale.size < math.prod(after) == q.size:
         return NotImplemented
     follow = lambda p: jnp.broadcast_to(p, before).reshape(after)
+    # With groups, no other axis shares a scale. After `jnp.repeat` that would be far more of them.
+    group = groups[0] if groups else None
+    if group and surely(lambda: math.prod(after) * group**2 < q.size):
+        grouped, groups = follow, []
+        follow = lambda p: blocks.expand(grouped(p), shape, group)
     result = rearrange(q, move, follow, functools.partial(_reshape_bytes, q, shape), *groups)
     stored = stored_codes(q)
     if stored.stack is None or stored.axes != tuple(range(q.ndim)) or not _same_lines(result, q):

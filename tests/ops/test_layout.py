@@ -37,6 +37,14 @@ def test_any_reshape(q, data):
     check(lambda x: x.reshape(*shape, -1), q)
 
 
+@pytest.mark.parametrize(("axis", "scales"), [(0, (6, 1, 16)), (2, (3, 1, 32))])
+def test_repeating_channels_repeats_only_their_scales(axis, scales):
+    q = jq.quantize(uneven(3, 32, 16), jq.Scheme(symmetric=False, reduce_axis=1))
+    repeated = check(jq.lift(lambda x: jnp.repeat(x, 2, axis), strict=True), q)
+    assert repeated.scale.shape == scales
+    assert isinstance(check(lambda x: x[1:, :, 1:], repeated), jq.QArray)
+
+
 @given(qarrays(), st.data())
 def test_any_index(q, data):
     def indices(size):
