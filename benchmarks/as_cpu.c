@@ -1,6 +1,7 @@
 // Hides instruction sets from every library in a process, so that all choose their kernels for a
 // lesser CPU. Preload it, and set AS_CPU to avx2, avx-vnni or skylake (AVX-512 without VNNI).
 // It needs x86-64 Linux on a CPU that can trap CPUID: `cpuid_fault` in /proc/cpuinfo.
+// The trap is a SIGSEGV, so a program that handles that itself, as pytest does, will crash.
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>

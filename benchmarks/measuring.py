@@ -48,6 +48,8 @@ def machine() -> str:
         )
         if len(fields) == 3:
             cpu = "{model name} (family {cpu family}, model {model})".format_map(fields)
+    if "as_cpu" in os.environ.get("LD_PRELOAD", ""):
+        cpu += f" as {os.environ.get('AS_CPU')}"
     return (
         f"{cpu}, {os.cpu_count()} cores; JAX {jax.__version__} on {jax.devices()[0].device_kind}; "
         f"CPU kernel {jq.cpu_kernel()}"

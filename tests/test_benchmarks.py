@@ -1,9 +1,11 @@
+import os
 import pathlib
 import runpy
 import subprocess
 import sys
 
 import pytest
+from host import cpu_has, needs_compiler
 
 FOLDER = pathlib.Path(__file__).parents[1] / "benchmarks"
 
@@ -37,3 +39,27 @@ def test_the_matmul_benchmark_refuses_bad_arguments_first(arguments, message, mo
         runpy.run_path(FOLDER / "matmul.py")["main"]()
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+@needs_compiler
+@pytest.mark.once
+def test_as_cpu_hides_instructions_from_other_libraries(tmp_path):
+    library = tmp_path / "as_cpu.so"
+    subprocess.run(["cc", "-shared", "-fPIC", FOLDER / "as_cpu.c", "-o", library], check=True)
+    ask = (
+        "from numpy._core._multiarray_umath import __cpu_features__ as has;"
+        "print(*(name for name in ('AVX2', 'AVX512F', 'AVX512VNNI') if has[name]))"
+    )
+
+    def run(name):
+        environment = os.environ | {"LD_PRELOAD": str(library), "AS_CPU": name}
+        command = [sys.executable, "-c", ask]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if "cannot trap CPUID" in done.stderr or not cpu_has("avx2"):
+            pytest.skip("needs AVX2, and a CPU that can trap CPUID")
+        return done.stdout.strip() or done.stderr
+
+    assert "set AS_CPU to" in run("zen")
+    assert run("avx2") == "AVX2"
+    assert ("AVX2 AVX512F" if cpu_has("avx512bw") else "has less") in run("skylake")
+    assert "VNNI" not in run("skylake")
