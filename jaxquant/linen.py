@@ -16,7 +16,7 @@ from jaxquant._model.quantize_params import quantize_params
 from jaxquant._model.recipe import Recipe, Rule, as_recipe, given_recipe, without_data
 from jaxquant._model.tracing import Trace
 from jaxquant._model.tuning import MEMORY_BUDGET
-from jaxquant._model.weights import check_state
+from jaxquant._model.weights import choices_under
 
 __all__ = ["convert", "qat", "quantize"]
 
@@ -217,7 +217,7 @@ class _Training(_Lifted):
             )
         if homes:
             state = {**initial_state(trace.run, trace.params, choices, self.learn_scales), **state}
-        check_state(state, trace.params, choices)
+        choices = choices_under(state, trace.params, choices)
         rngs = kwargs.get("rngs")
         key = rngs.get("rounding") if isinstance(rngs, Mapping) else None
         result, state = fake_quantized(trace.run, trace.params, choices, state, key)

@@ -10,14 +10,16 @@ import jax
 from jaxquant._array.extras import CHANNEL
 from jaxquant._array.qarray import QArray, is_qarray, rebuild
 from jaxquant._io import trees
-from jaxquant._lift.values import path_name
+from jaxquant._lift.values import path_name, quoted
+from jaxquant._model.caller import warn
+from jaxquant._model.reporting import listed
 from jaxquant._ops.placement import shardings_like
 
 _OLD_KEYS = ("values", "scale", "zero_point", "_tap", "_extras")
 
 
 def restore(folder: pathlib.Path, like: Any) -> Any:
-    """Data decides which weights get channel scales, so here the checkpoint does."""
+    """Data decides which weights get channel scales or stay float, so here the checkpoint does."""
     source = _item(folder).resolve()
     if like is None:
         raise ValueError(
@@ -30,10 +32,16 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
     except ImportError as error:
         raise ImportError("This needs Orbax. Run: pip install orbax-checkpoint") from error
 
+    floats: list[str] = []
+
     def template(path: Any, x: Any) -> Any:
         if not is_qarray(x):
             return x
         node = _at(saved, map(trees.plain_key, path))
+        if x._meta.is_weight and getattr(node, "shape", None) == x.shape and node.dtype == x.dtype:
+            floats.append(quoted(path_name(path)))
+            sharding = getattr(x.values, "sharding", None)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
         if (scale := _at(node, ["scale"])) is not None and scale.shape != x.scale.shape:
             raise ValueError(
                 f"{path_name(path)} has scales of shape {scale.shape}, but the template's "
@@ -47,7 +55,7 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
         return dict(zip(_OLD_KEYS, leaves, strict=True))
 
     def finished(x: Any, restored: Any) -> Any:
-        if not is_qarray(x) or is_qarray(restored):
+        if not (is_qarray(x) and isinstance(restored, dict)):
             return restored
         values, scale, zero_point, tap, extras = (restored[key] for key in _OLD_KEYS)
         return QArray(values, scale, zero_point, x._meta, tap, _extras=extras or {})
@@ -66,6 +74,11 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
                 "it does not fit the template, which must be quantized with the same recipe. "
                 f"Orbax says: {str(error).partition('If this mismatch is')[0]}"
             ) from None
+    if floats:
+        warn(
+            f"The checkpoint holds these weights as floats, so they come back as floats: "
+            f"{listed(floats)}. Match them with Rule(pattern, None) in the template's recipe."
+        )
     restored = jax.tree.map(finished, plain, restored, is_leaf=is_qarray)
     return jax.tree.map(_rebuilt, like, restored, is_leaf=_is_whole)
 

@@ -34,6 +34,9 @@ class Choice:
     channels: tuple[int, ...] = ()
     # Whether it is also looked up, or summed along other axes.
     two_uses: bool = False
+    # Whether it stays float if it gets no static range, which is otherwise an error. Programs and
+    # states from before 0.4.11 count on that for a weight whose every use is relayed.
+    optional: bool = False
 
     def range_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """One entry for each layer."""
@@ -58,6 +61,10 @@ def plan(trace: Trace, recipe: Recipe, *, measured: bool, whole: bool = True) ->
     if whole:
         report_float_weights(params, found, recipe, set(weights), bool(choices))
     return choices
+
+
+def optional_names(choices: Mapping[str, Choice]) -> set[str]:
+    return {name for name, choice in choices.items() if choice.optional}
 
 
 def tied_names(params: Mapping[str, Any]) -> list[tuple[str, ...]]:
@@ -129,6 +136,7 @@ def choose(
         method if tunable else "rtn",
         tuple(sorted(main.channels)) if all(u.channels == main.channels for u in products) else (),
         any((usage.kind, usage.contracted) != (main.kind, main.contracted) for usage in uses),
+        all(usage.relayed for usage in uses),
     )
 
 

@@ -18,7 +18,7 @@ from jaxquant._model.plan import Choice, plan
 from jaxquant._model.recipe import Recipe, Rule, as_recipe, without_data
 from jaxquant._model.running import Run
 from jaxquant._model.tracing import Trace
-from jaxquant._model.weights import State, check_state, learned_for, quantize_weight
+from jaxquant._model.weights import State, choices_under, learned_for, quantize_weight
 
 # A new batch's share of a range's moving average, once enough batches have been seen.
 _RATE = 0.05
@@ -77,8 +77,7 @@ class QatFunction:
         To evaluate, discard the new state. A `key` rounds the weights stochastically.
         """
         trace = Trace(self.fn, params, args, kwargs)
-        choices = plan(trace, self.recipe, measured=True)
-        check_state(state, trace.params, choices)
+        choices = choices_under(state, trace.params, plan(trace, self.recipe, measured=True))
         return fake_quantized(trace.run, trace.params, choices, state, key)
 
 

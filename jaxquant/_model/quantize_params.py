@@ -17,7 +17,7 @@ from jaxquant._model.running import Model, batches, check_data
 from jaxquant._model.static_ranges import calibrate_ranges
 from jaxquant._model.tracing import Trace, with_weights
 from jaxquant._model.tuning import MEMORY_BUDGET, tune
-from jaxquant._model.weights import check_state, convert, with_range
+from jaxquant._model.weights import choices_under, convert, with_range
 from jaxquant._ops.placement import placed_like
 
 
@@ -74,7 +74,7 @@ def quantize_params(
     tuned &= not taps.is_traced(trace.params)
     static = [quoted(name) for name, choice in choices.items() if choice.static]
     if state is not None:
-        check_state(state, trace.params, choices)
+        choices = choices_under(state, trace.params, choices)
         ranged = [name for name in state.get("ranges", {}) if name in choices]
         if unused := [quoted(name) for name in ranged if not choices[name].static]:
             raise ValueError(
@@ -102,7 +102,8 @@ def quantize_params(
         weights = tune(model, choices, weights, data, int(memory_budget))
     if static:
         ranges = calibrate_ranges(model, weights, choices, data, arity)
-        weights = {name: with_range(q, ranges.get(name)) for name, q in weights.items()}
+        kept = [name for name in weights if name in ranges or not choices[name].static]
+        weights = {name: with_range(weights[name], ranges.get(name)) for name in kept}
     for names in tied_names(weights):
         weights |= dict.fromkeys(names, placed_like(weights[names[0]], trace.params[names[0]]))
     return with_weights(params, weights)

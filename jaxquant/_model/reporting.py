@@ -1,7 +1,7 @@
 """Reports the weights that do not get what the recipe asks for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -79,20 +79,27 @@ def report_float_weights(
         warn(" ".join(notes))
 
 
-def check_all_ran(ran: Mapping[str, Any], when: str) -> None:
-    """`ran` says, for each layer of each static weight, whether its input was measured."""
-    idle = [
-        quoted(name) + f" (layers {np.flatnonzero(~np.asarray(mask)).tolist()})" * (mask.size > 1)
-        for name, mask in ran.items()
-        if not mask.all()
-    ]
-    if idle:
+def idle_weights(ran: Mapping[str, Any], when: str, optional: Collection[str]) -> set[str]:
+    """The weights that must stay float for want of a range. Any but an `optional` one is an error.
+
+    `ran` says, for each layer of each static weight, whether its input was measured.
+    """
+    layers = lambda mask: f" (layers {np.flatnonzero(~np.asarray(mask)).tolist()})"
+    idle = {n: quoted(n) + layers(m) * (m.size > 1) for n, m in ran.items() if not m.all()}
+    advice = (
+        "Add data that reaches them, or give them a rule without static ranges, such as 'w8a8'. "
+        "No data reaches a weight that is dequantized before its product, as when it is "
+        "concatenated along the summed axis; jq.explain shows such uses."
+    )
+    if needed := [text for name, text in idle.items() if name not in optional]:
         raise ValueError(
-            f"These weights never ran {when}, so their inputs have no range: {listed(idle)}. Add "
-            "data that reaches them, or give them a rule without static ranges, such as 'w8a8'. "
-            "No data reaches a weight that is dequantized before its product, as when it is "
-            "concatenated along the summed axis; jq.explain shows such uses."
+            f"These weights never ran {when}, so their inputs have no range: {listed(needed)}. "
+            + advice
         )
+    if idle:
+        floats = listed(list(idle.values()))
+        warn(f"These weights never ran {when}, so they stay float: {floats}. {advice}")
+    return set(idle)
 
 
 def listed(items: list[str]) -> str:

@@ -11,9 +11,9 @@ from jaxquant._array import codes
 from jaxquant._array.qarray import QArray
 from jaxquant._array.scheme import Scheme, clips
 from jaxquant._model.observing import BINS, observe
-from jaxquant._model.plan import Choice
+from jaxquant._model.plan import Choice, optional_names
 from jaxquant._model.progress import with_progress
-from jaxquant._model.reporting import check_all_ran
+from jaxquant._model.reporting import idle_weights
 from jaxquant._model.running import Model, batches, check_finite
 
 _SAMPLE_SIZE = 1 << 18
@@ -26,7 +26,7 @@ def calibrate_ranges(
     data: Iterable[Any],
     arity: int,
 ) -> dict[str, np.ndarray]:
-    """The range of each static weight's input over all of `data`."""
+    """The range of each static weight's input over all of `data`, unless it is to stay float."""
     schemes = {name: c.activation for name, c in choices.items() if c.static and c.activation}
     options = {"summarize": True, "histograms": any(map(clips, schemes.values()))}
     measure = model.compiled(lambda run, weights, _: observe(run, weights, choices, **options)[1])
@@ -35,10 +35,9 @@ def calibrate_ranges(
         tallies = jax.device_get(measure(batch, weights))
         check_finite({name: tally.nonfinite for name, tally in tallies.items()}, index)
         totals = {name: _merged(totals.get(name), tally) for name, tally in tallies.items()}
-    check_all_ran(
-        {name: t.low < t.high for name, t in totals.items()}, "on a non-zero input in data"
-    )
-    return {name: _range(total, schemes[name]) for name, total in totals.items()}
+    ran = {name: t.low < t.high for name, t in totals.items()}
+    idle = idle_weights(ran, "on a non-zero input in data", optional_names(choices))
+    return {name: _range(t, schemes[name]) for name, t in totals.items() if name not in idle}
 
 
 def _merged(total: Any, tally: Any) -> Any:

@@ -28,6 +28,8 @@ class Usage:
     stacked: Axes
     # The leaf's axes along which a factor can be moved onto the input.
     channels: Axes
+    # Whether it came through a collective, a barrier or a loop's carry.
+    relayed: bool
 
 
 @dataclasses.dataclass
@@ -53,6 +55,7 @@ class _View:
     through: str | None = None
     # Whether it was concatenated, and so shares its input with other leaves.
     joined: bool = False
+    relayed: bool = False
 
     def of(self, axes: Iterable[int]) -> Axes:
         return frozenset().union(*(self.axes[axis] for axis in axes))
@@ -74,6 +77,7 @@ _SAME_AXES = {
     *("convert_element_type", "copy", "dynamic_slice", "name", "ppermute", "pvary", "rev"),
     *("reshard", "sharding_constraint", "slice", "split", "stop_gradient"),
 }
+_RELAYS = {"all_gather", "all_gather_invariant", "optimization_barrier", "ppermute"}
 
 
 def survey(jaxpr: Any, leaf_count: int) -> Survey:
@@ -130,7 +134,10 @@ class _Walker:
         changed = {i for i in moving if batched or not self._layouts(init[i])}
         # A weight stays one if each step puts a part of it that is laid out alike in its place.
         while True:
-            carry = [None if i in changed else value for i, value in enumerate(init)]
+            carry = [
+                None if i in changed else _relayed(value) if i in moving else value
+                for i, value in enumerate(init)
+            ]
             if changed == moving:
                 break
             trial = _Walker(self.leaf_count, Survey(shapes=list(self.survey.shapes)))
@@ -176,6 +183,7 @@ class _Walker:
 
     def _primitive(self, eqn: Any, args: list[_Value]) -> list[_Value]:
         name, params = eqn.primitive.name, eqn.params
+        args = list(map(_relayed, args)) if name in _RELAYS else args
         if name in ("device_put", "optimization_barrier"):
             return args
         if name == "dot_general":
@@ -204,7 +212,7 @@ class _Walker:
             if axes and len(axes) < len(view.axes) and (rank >= 2 or (contracted and free)):
                 channels = view.of(() if view.joined else axes[:1] if kind == "conv" else axes)
                 self.survey.usages.append(
-                    Usage(view.leaf, kind, contracted, view.stacked, channels)
+                    Usage(view.leaf, kind, contracted, view.stacked, channels, view.relayed)
                 )
 
 
@@ -212,6 +220,10 @@ def _joined(values: Sequence[_Value]) -> _Value:
     if any(value is None for value in values):
         return None
     return list(dict.fromkeys(view for value in values for view in value or ()))
+
+
+def _relayed(value: _Value) -> _Value:
+    return value and [dataclasses.replace(view, relayed=True) for view in value]
 
 
 def _through(value: _Value, name: str) -> _Value:

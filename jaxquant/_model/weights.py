@@ -17,8 +17,9 @@ from jaxquant._array.quantize import quantize
 from jaxquant._array.scheme import code_range, format_of, reduced_axes
 from jaxquant._array.scheme_json import as_text
 from jaxquant._lift.values import quoted
-from jaxquant._model.plan import Choice
-from jaxquant._model.reporting import check_all_ran
+from jaxquant._model.caller import warn
+from jaxquant._model.plan import Choice, optional_names
+from jaxquant._model.reporting import idle_weights, listed
 from jaxquant._ops.placement import placed_like
 
 # What QAT keeps, each by the weight's path. "scales" has the learned scales, and "zero_points"
@@ -73,9 +74,9 @@ def convert(
 ) -> dict[str, QArray]:
     """The frozen weights of a model. A tied one is stored once, and abstract ones stay abstract."""
     counts = {name: n for name, n in state.get("batches", {}).items() if name in choices}
-    check_all_ran(
-        {name: n > 0 for name, n in counts.items() if _is_known(n)}, "on a non-zero input"
-    )
+    ran = {name: n > 0 for name, n in counts.items() if _is_known(n)}
+    idle = idle_weights(ran, "on a non-zero input", optional_names(choices))
+    choices = {name: choice for name, choice in choices.items() if name not in idle}
     weights: dict[str, QArray] = {}
     shared: dict[Any, QArray] = {}
     for name, choice in choices.items():
@@ -127,11 +128,17 @@ def _abstract_weight(name: str, x: Any, choice: Choice) -> QArray:
     return jax.eval_shape(lambda x: with_range(quantize_weight(name, x, choice, {}), ends()), x)
 
 
-def check_state(state: Any, params: Mapping[str, Any], choices: Mapping[str, Choice]) -> None:
+def choices_under(
+    state: Any, params: Mapping[str, Any], choices: Mapping[str, Choice]
+) -> dict[str, Choice]:
+    """Checks that a QAT state fits `choices`, and returns them less those that it left float."""
     if not isinstance(state, Mapping) or not all(
         part in _PARTS or str(part).startswith(_LEARNED) for part in state
     ):
         raise TypeError(f"state must come from jq.qat(...).init, but it is {state!r:.200}.")
+    ranges = state.get("ranges", {})
+    floats = [name for name, c in choices.items() if c.static and c.optional and name not in ranges]
+    choices = {name: choice for name, choice in choices.items() if name not in floats}
     for name, choice in choices.items():
         for part in state.keys() - _PARTS - {learned_for(choice)}:
             if name in state[part]:
@@ -140,8 +147,15 @@ def check_state(state: Any, params: Mapping[str, Any], choices: Mapping[str, Cho
                     f"{choice.weight}. Pass the recipe that was given to jq.qat."
                 )
         expected = (*choice.range_shape(params[name].shape), 2)
-        if choice.static and jnp.shape(state.get("ranges", {}).get(name, 0)) != expected:
+        if choice.static and jnp.shape(ranges.get(name, 0)) != expected:
             raise ValueError(
                 f"The state has no activation range for {quoted(name)}. Make it with init, from "
                 "the same model and recipe."
             )
+    if floats:
+        warn(
+            f"These weights stay float, as the state has no range for them: "
+            f"{listed(list(map(quoted, floats)))}. Make a new state with init, from the same model "
+            "and recipe, or match them with Rule(pattern, None)."
+        )
+    return choices

@@ -132,6 +132,18 @@ def test_a_resumed_qat_run_continues_exactly(tmp_path):
     assert_same_bits(nnx.state(second), nnx.state(first))
 
 
+@pytest.mark.parametrize("make", [lambda: PARAMS, sharded], ids=["one device", "sharded"])
+def test_a_weight_that_was_saved_as_floats_comes_back_so(tmp_path, make):
+    params, rules = make(), [jq.Rule("up", None), jq.Rule("*", "w4")]
+    saved = jq.quantize_params(model, params, X, recipe=jq.Recipe(*rules))
+    through(tmp_path, saved, saved)
+    template = jq.quantize_params(model, abstract(params), X, recipe="w4")
+    with pytest.warns(UserWarning, match="come back as floats: 'up'"):
+        restored = jq.load(tmp_path / "step", like=template)
+    assert_same_bits(restored, saved)
+    assert restored["up"].sharding.is_equivalent_to(params["up"].sharding, 2)
+
+
 def test_a_quantized_nnx_model(tmp_path):
     make = lambda: nnx.Sequential(nnx.Linear(32, 8, rngs=nnx.Rngs(0)))
     qmodel = jq.nnx.quantize(make(), X, recipe="nf4")
