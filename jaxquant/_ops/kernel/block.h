@@ -15,9 +15,9 @@ struct Operands {
   using Word = typename A::Word;
   static constexpr int kLanes = sizeof(Ints) / 4, kBytes = sizeof(Ints);
   static constexpr int kPlanes = A::kPlanes, kCodes = A::kCodes;
-  // The quads that SplitBytes multiplies at a time, in pairs. A small tile needs two to pay for its
-  // loop.
-  static constexpr int kSplitTurn = 8 / Isa::kTileVecs;
+  // The quads in one turn of a tile's loop, without groups. SplitBytes multiplies them in pairs,
+  // and a small tile of whole quads needs four to pay for its loop.
+  static constexpr int kTurnQuads = kPlanes == 1 && Isa::kTileVecs == 2 ? 4 : A::kSplit ? 2 : 1;
 
   Operands(const Problem& p, const Block& b, void* scratch)
       : arithmetic_(p),
@@ -36,9 +36,7 @@ struct Operands {
         n_(p.n),
         w_stride_(p.w_stride),
         groups_(p.groups),
-        span_(A::kGrouped ? Span(p) / kCodes
-              : A::kSplit ? kSplitTurn
-                          : 1),
+        span_(A::kGrouped ? Span(p) / kCodes : kTurnQuads),
         quad_shift_(p.group_shift - (kCodes == 8 ? 3 : 2)),
         transposed_(p.transposed),
         opens_(b.begin == b.first),

@@ -28,7 +28,7 @@ struct StreamRows : Operands<Isa, A> {
     Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
     if (opens_) std::memset(totals, 0, vecs * kBytes);
     if (A::kGrouped) std::memset(sums, 0, kChunk / kLanes * M * kBytes);
-    const int64_t lead = Max(4 * span_, CeilDiv(kStreamLead, cols_));
+    const int64_t lead = Max(4 * (A::kGrouped ? span_ : 1), CeilDiv(kStreamLead, cols_));
     Ahead ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_, fetching_);
     // Before this quad, no read can pass the end of the weight.
     const int64_t spare = Readable(w_) - CeilDiv(cols_, kBytes) * kBytes;

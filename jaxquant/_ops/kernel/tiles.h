@@ -17,7 +17,7 @@ struct Passes : Unpacker<Isa, A> {
   // SplitBytes needs registers for its 16-bit sums, and chooses signs for the rows of a tile.
   static constexpr int kTileRows = A::kSplit ? kPreparedRows : 6;
   // The steps in one turn of a tile's loop, and the bytes of the weight that they use.
-  static constexpr int kTurn = A::kSplit ? Base::kSplitTurn : Min(kPlanes, 4);
+  static constexpr int kTurn = kPlanes == 1 ? Base::kTurnQuads : Min(kPlanes, 4);
   static constexpr int kTurnBytes = kTileVecs * kBytes * kTurn / kPlanes;
   // Two passes over a panel each fetch half of a later one, or a lone pass all of it.
   static constexpr int kPace = kTurnBytes / 2;
