@@ -1,10 +1,10 @@
 // Hides instruction sets from every library in a process, so that all choose their kernels for a
 // lesser CPU. Preload it, and set AS_CPU to avx2, avx-vnni or skylake (AVX-512 without VNNI).
 // It needs x86-64 Linux on a CPU that can trap CPUID: `cpuid_fault` in /proc/cpuinfo.
-// The trap is a SIGSEGV, so a program that handles that itself, as pytest does, will crash.
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,13 +22,32 @@ static const Features kBeyondAvx2 = {{0, 0xdc230000, 0x5842, 0x03c0010c},
                                      {0x00a00030, 0, 0, 0x00080530}};
 
 static Features hidden;
+// The trap is a SIGSEGV, so the program's own handler, such as pytest's, is kept for real faults.
+static struct sigaction on_fault;
+
+typedef int SetAction(int, const struct sigaction*, struct sigaction*);
+static SetAction* set_action;
+
+int sigaction(int number, const struct sigaction* action, struct sigaction* before) {
+  if (!set_action) set_action = (SetAction*)dlsym(RTLD_NEXT, "sigaction");
+  if (number != SIGSEGV) return set_action(number, action, before);
+  const struct sigaction old = on_fault;
+  if (action) on_fault = *action;
+  if (before) *before = old;
+  return 0;
+}
 
 static long AllowCpuid(int allowed) { return syscall(SYS_arch_prctl, ARCH_SET_CPUID, allowed); }
 
 static void AnswerCpuid(int number, siginfo_t* info, void* context) {
   greg_t* registers = ((ucontext_t*)context)->uc_mcontext.gregs;
   if (info->si_code != SI_KERNEL || memcmp((void*)registers[REG_RIP], "\x0f\xa2", 2)) {
-    signal(number, SIG_DFL), raise(number);
+    const struct sigaction own = on_fault;
+    if (own.sa_handler == SIG_DFL || own.sa_handler == SIG_IGN) {
+      signal(number, SIG_DFL), raise(number);
+    } else {
+      own.sa_sigaction(number, info, context);  // A plain handler ignores the last two.
+    }
     return;
   }
   const unsigned leaf = registers[REG_RAX], subleaf = registers[REG_RCX];
@@ -64,6 +83,7 @@ __attribute__((constructor)) static void Start(void) {
       hidden[subleaf][i] = kBeyondAvx2[subleaf][i] & ~(*kept)[subleaf][i];
     }
   }
-  sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = AnswerCpuid, .sa_flags = SA_SIGINFO}, 0);
+  set_action = (SetAction*)dlsym(RTLD_NEXT, "sigaction");
+  set_action(SIGSEGV, &(struct sigaction){.sa_sigaction = AnswerCpuid, .sa_flags = SA_SIGINFO}, 0);
   if (AllowCpuid(0)) Refuse("this machine cannot trap CPUID. Use one that lists cpuid_fault.");
 }

@@ -45,15 +45,17 @@ def test_the_matmul_benchmark_refuses_bad_arguments_first(arguments, message, mo
 @pytest.mark.once
 def test_as_cpu_hides_instructions_from_other_libraries(tmp_path):
     library = tmp_path / "as_cpu.so"
-    subprocess.run(["cc", "-shared", "-fPIC", FOLDER / "as_cpu.c", "-o", library], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", FOLDER / "as_cpu.c", "-ldl", "-o", library], check=True
+    )
     ask = (
         "from numpy._core._multiarray_umath import __cpu_features__ as has;"
         "print(*(name for name in ('AVX2', 'AVX512F', 'AVX512VNNI') if has[name]))"
     )
 
-    def run(name):
+    def run(name, code=ask):
         environment = os.environ | {"LD_PRELOAD": str(library), "AS_CPU": name}
-        command = [sys.executable, "-c", ask]
+        command = [sys.executable, "-X", "faulthandler", "-c", code]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if "cannot trap CPUID" in done.stderr or not cpu_has("avx2"):
             pytest.skip("needs AVX2, and a CPU that can trap CPUID")
@@ -63,3 +65,4 @@ def test_as_cpu_hides_instructions_from_other_libraries(tmp_path):
     assert run("avx2") == "AVX2"
     assert ("AVX2 AVX512F" if cpu_has("avx512bw") else "has less") in run("skylake")
     assert "VNNI" not in run("skylake")
+    assert "Segmentation fault" in run("avx2", "import ctypes; ctypes.string_at(0)")

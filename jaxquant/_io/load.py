@@ -15,6 +15,7 @@ from jaxquant._array.qarray import is_qarray
 from jaxquant._io import container, orbax, trees
 from jaxquant._io.records import Stored
 from jaxquant._io.trees import Path
+from jaxquant._model.reporting import ONCE_FLOAT
 from jaxquant._ops.placement import place
 
 _LISTED = 20
@@ -145,6 +146,8 @@ def _matched(tree: Any, like: Any, *, flat: bool) -> dict[Path, Any]:
             lines += [f"{title}:", *(f"  {path or '(the root)'}" for path in paths[:_LISTED])]
         if len(paths) > _LISTED:
             lines.append(f"  and {len(paths) - _LISTED} more")
+    if any({"ranges", "scales"} & set(path) for path in wanted if path not in found):
+        lines.append(ONCE_FLOAT)
     raise ValueError("\n".join(lines))
 
 

@@ -12,7 +12,7 @@ from jaxquant._array.qarray import QArray, is_qarray, rebuild
 from jaxquant._io import trees
 from jaxquant._lift.values import path_name, quoted
 from jaxquant._model.caller import warn
-from jaxquant._model.reporting import listed
+from jaxquant._model.reporting import ONCE_FLOAT, listed
 from jaxquant._ops.placement import shardings_like
 
 _OLD_KEYS = ("values", "scale", "zero_point", "_tap", "_extras")
@@ -38,14 +38,20 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
         if not is_qarray(x):
             return x
         node = _at(saved, map(trees.plain_key, path))
-        if x._meta.is_weight and getattr(node, "shape", None) == x.shape and node.dtype == x.dtype:
+        if x._meta.is_weight and hasattr(node, "shape"):
+            if (node.shape, node.dtype) != (x.shape, x.dtype):
+                raise ValueError(
+                    f"{path_name(path)} is {node.dtype}{list(node.shape)}, but the template's is "
+                    f"{x.dtype}{list(x.shape)}. Make the template from the model that was saved."
+                )
             floats.append(quoted(path_name(path)))
             sharding = getattr(x.values, "sharding", None)
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
         if (scale := _at(node, ["scale"])) is not None and scale.shape != x.scale.shape:
             raise ValueError(
                 f"{path_name(path)} has scales of shape {scale.shape}, but the template's "
-                f"{x.scheme} has {x.scale.shape}. Quantize the template with the same recipe."
+                f"{x.scheme} has {x.scale.shape}. Quantize the template with the same recipe, or "
+                "give this weight a Rule with the scheme that it was saved in."
             )
         q = _with_channel_scales(x, _at(node, ["_extras", CHANNEL]))
         if not (isinstance(node, dict) and "_tap" in node):
@@ -72,7 +78,7 @@ def restore(folder: pathlib.Path, like: Any) -> Any:
         except ValueError as error:
             raise ValueError(
                 "it does not fit the template, which must be quantized with the same recipe. "
-                f"Orbax says: {str(error).partition('If this mismatch is')[0]}"
+                f"{ONCE_FLOAT} Orbax says: {str(error).partition('If this mismatch is')[0]}"
             ) from None
     if floats:
         warn(

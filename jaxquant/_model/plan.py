@@ -35,7 +35,7 @@ class Choice:
     # Whether it is also looked up, or summed along other axes.
     two_uses: bool = False
     # Whether it stays float if it gets no static range, which is otherwise an error. Programs and
-    # states from before 0.4.11 count on that for a weight whose every use is relayed.
+    # states from before 0.4.11 count on that for a weight whose every product is relayed.
     optional: bool = False
 
     def range_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -136,7 +136,7 @@ def choose(
         method if tunable else "rtn",
         tuple(sorted(main.channels)) if all(u.channels == main.channels for u in products) else (),
         any((usage.kind, usage.contracted) != (main.kind, main.contracted) for usage in uses),
-        all(usage.relayed for usage in uses),
+        all(usage.relayed for usage in products),
     )
 
 

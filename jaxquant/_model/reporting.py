@@ -16,6 +16,11 @@ from jaxquant._model.usage import CARRY, Survey
 # Smaller arrays are not worth a warning. A constant table must be far larger, because rotary
 # position tables are looked up like weights.
 _LARGE, _LARGE_CONSTANT, _LARGE_CONSTANT_TABLE = 4096, 64, 1 << 20
+# For a checkpoint that does not fit a template of its own recipe.
+ONCE_FLOAT = (
+    "Before 0.4.11, a weight that went through all_gather, ppermute, optimization_barrier or a "
+    "loop's carry stayed float; Rule(pattern, None) keeps it so."
+)
 
 
 def report_float_weights(

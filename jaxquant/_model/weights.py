@@ -136,8 +136,8 @@ def choices_under(
         part in _PARTS or str(part).startswith(_LEARNED) for part in state
     ):
         raise TypeError(f"state must come from jq.qat(...).init, but it is {state!r:.200}.")
-    ranges = state.get("ranges", {})
-    floats = [name for name, c in choices.items() if c.static and c.optional and name not in ranges]
+    known = {name for part in state.values() for name in part}
+    floats = [name for name, c in choices.items() if c.static and c.optional and name not in known]
     choices = {name: choice for name, choice in choices.items() if name not in floats}
     for name, choice in choices.items():
         for part in state.keys() - _PARTS - {learned_for(choice)}:
@@ -147,7 +147,7 @@ def choices_under(
                     f"{choice.weight}. Pass the recipe that was given to jq.qat."
                 )
         expected = (*choice.range_shape(params[name].shape), 2)
-        if choice.static and jnp.shape(ranges.get(name, 0)) != expected:
+        if choice.static and jnp.shape(state.get("ranges", {}).get(name, 0)) != expected:
             raise ValueError(
                 f"The state has no activation range for {quoted(name)}. Make it with init, from "
                 "the same model and recipe."

@@ -142,6 +142,11 @@ def test_a_weight_that_was_saved_as_floats_comes_back_so(tmp_path, make):
         restored = jq.load(tmp_path / "step", like=template)
     assert_same_bits(restored, saved)
     assert restored["up"].sharding.is_equivalent_to(params["up"].sharding, 2)
+    narrow = params | {"up": params["up"].astype("bfloat16")}
+    with pytest.raises(
+        ValueError, match=r"up is float32\[32, 64\], but the template's is bfloat16"
+    ):
+        jq.load(tmp_path / "step", like=jq.quantize_params(model, narrow, X, recipe="w4"))
 
 
 def test_a_quantized_nnx_model(tmp_path):

@@ -113,6 +113,17 @@ def test_stochastic_rounding_is_unbiased():
     assert abs(errors.mean(0)).max() < 4.5 * 0.5 / 100
 
 
+@pytest.mark.parametrize("reason", ["not reached", "zeros"])
+def test_a_layer_without_a_range_uses_the_batchs(reason):
+    model = lambda w, x, on: jax.lax.cond(on, lambda: x @ w, lambda: x[:, :4])
+    w, qfn = uneven(8, 4), jq.qat(model, "w8a8-static")
+    empty = qfn.init(w, X, False) if reason == "not reached" else qfn.init(w, X * 0, True)
+    loss = lambda w, state: (qfn.apply(state, w, X, True)[0] ** 2).sum()
+    results = [jax.value_and_grad(loss)(w, state) for state in (empty, qfn.init(w, X, True))]
+    jax.tree.map(np.testing.assert_array_equal, *results)
+    np.testing.assert_allclose(results[0][0], ((X @ w) ** 2).sum(), rtol=0.02)
+
+
 def test_a_missing_state_names_the_fix():
     w, qfn = {"w": uneven(8, 4)}, jq.qat(lambda p, x: x @ p["w"], "w8a8-static")
     with pytest.raises(ValueError, match=r"qfn\.init"):

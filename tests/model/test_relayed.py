@@ -84,6 +84,19 @@ def test_a_state_that_left_it_float_still_trains_and_converts():
     assert_stack_is_float(model, qparams)
 
 
+def test_a_state_that_trained_it_needs_its_range():
+    state = jq.qat(carried, "w8a8", learn_scales=True).init(PARAMS["stack"], X)
+    with pytest.raises(ValueError, match="no activation range"):
+        jq.quantize_params(carried, PARAMS["stack"], X, recipe=STATIC, state=state)
+
+
+def test_a_template_that_has_more_than_its_state_names_the_fix(tmp_path):
+    states = [jq.qat(model_with(carried), r).init(PARAMS, X) for r in (KEPT_FLOAT, STATIC)]
+    jq.save(tmp_path / "state", states[0])
+    with pytest.raises(ValueError, match=r"(?s)ranges/stack.*Rule\(pattern, None\)"):
+        jq.load(tmp_path / "state", like=states[1])
+
+
 @pytest.mark.usefixtures("standard_promotion")
 def test_linen_takes_such_a_state():
     class Model(nn.Module):
