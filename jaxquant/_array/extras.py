@@ -25,6 +25,10 @@ def is_mark(name: str) -> bool:
     return name.startswith(MARK)
 
 
+def has_marks(extras: dict[str, Any]) -> bool:
+    return any(map(is_mark, extras))
+
+
 def adapter_of(extras: dict[str, Any]) -> dict[str, Any]:
     return {name: extras[name] for name in ADAPTER if name in extras}
 

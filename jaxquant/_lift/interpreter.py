@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxquant._array import meshes, taps
 from jaxquant._array.checks import is_float
-from jaxquant._array.extras import is_mark
+from jaxquant._array.extras import has_marks
 from jaxquant._array.qarray import QArray, carrying_taps, dequantize, packed, rebuild, unpacked
 from jaxquant._array.symbolic import are_known
 from jaxquant._lift import compat, control_flow, rules
@@ -118,7 +118,7 @@ class Interpreter:
         operands = list(map(unnamed, args))
         if self.observer is not None and primitive.name in ("dot_general", "conv_general_dilated"):
             for side, weight in enumerate(operands):
-                if isinstance(weight, QArray) and any(map(is_mark, weight._extras)):
+                if isinstance(weight, QArray) and has_marks(weight._extras):
                     x = jax.lax.stop_gradient(dequantize(operands[1 - side]))
                     self.observer.fold_in(weight, x, eqn, side)
         candidates = rules.rules_for(primitive, operands)

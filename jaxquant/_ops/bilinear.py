@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxquant._array import codes
-from jaxquant._array.extras import RANGE, adapter_of, is_mark, without_adapter
+from jaxquant._array.calibration import MinMax
+from jaxquant._array.extras import RANGE, adapter_of, has_marks, without_adapter
 from jaxquant._array.meta import Meta
 from jaxquant._array.qarray import Operand, QArray, assemble, dequantize, rebuild
 from jaxquant._array.scheme import CONTRACTING, Scheme, clips, reduced_axes
@@ -37,7 +38,7 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     if weight._meta.static:
         if RANGE not in weight._extras:  # It is being measured.
             return x
-        low, high = (end.reshape((1,) * x.ndim) for end in _static_range(weight, fixed))
+        low, high = (end.reshape((1,) * x.ndim) for end in _static_range(weight, fixed, scheme))
         scale, zero_point = codes.range_parameters(low, high, scheme)
         # No code can stand for NaN, so a row that has one gets a NaN scale.
         scale = jnp.where(jnp.isnan(fixed).any(tuple(contracted), keepdims=True), jnp.nan, scale)
@@ -54,14 +55,16 @@ def as_input(x: Operand, weight: Operand, contracted: Sequence[int]) -> Operand:
     return assemble(values, scale, zero_point, Meta(scheme, x.dtype, requires_grad=True), x)
 
 
-def _static_range(weight: QArray, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _static_range(weight: QArray, x: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
     """The weight's range. In QAT, a layer that has not yet been measured takes that of `x`."""
     ends = lax.stop_gradient(weight._extras[RANGE])
     low, high = ends.min(), ends.max()
-    if not any(map(is_mark, weight._extras)):
+    if not has_marks(weight._extras):
         return low, high
-    seen, empty = jnp.where(jnp.isfinite(x), x, 0).astype(ends.dtype), low == high
-    return jnp.where(empty, seen.min(initial=0), low), jnp.where(empty, seen.max(initial=0), high)
+    # As the observer finds it, so that XLA computes the two as one.
+    x, scheme = x.astype(ends.dtype), dataclasses.replace(scheme, calibration=MinMax())
+    seen, empty = codes.find_range(jnp.where(jnp.isfinite(x), x, 0), scheme), low == high
+    return jnp.where(empty, seen[0], low), jnp.where(empty, seen[1], high)
 
 
 def _trailing_axes(scheme: Scheme, shape: tuple[int, ...]) -> int | None:
