@@ -4,8 +4,10 @@ import argparse
 import concurrent.futures
 import ctypes
 import functools
+import itertools
 import os
 import pathlib
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
-from measuring import LAYERS, MOST_COPIES, THREADS, WORKING_SET, copy_count, machine, median_seconds
+from measuring import (
+    LAYERS,
+    MOST_COPIES,
+    THREADS,
+    WORKING_SET,
+    copy_count,
+    machine,
+    paired_ratio,
+    seconds_by_round,
+)
 
 try:
     from matplotlib import pyplot
@@ -29,7 +40,7 @@ except ModuleNotFoundError as error:
 SHAPES = ["4096x4096", "768x2304", "768x768", "768x3072", "3072x768", "768x50257", "1009x1013"]
 PRESETS = ("w8", "w8a8", "w4", "w4a8", "nf4")
 # What each preset has to beat.
-RIVALS = {"w8": "float32", "w8a8": "ORT w8a8", "w4": "ORT w4", "w4a8": "ORT w4a8", "nf4": "float32"}
+RIVALS = {"w8": "float32", "nf4": "float32", "w8a8": "ORT w8a8", "w4": "ORT w4", "w4a8": "ORT w4a8"}
 
 
 def memory_reader() -> Callable[[], Any]:
@@ -94,10 +105,13 @@ def measure(
         if rows == 1:
             scan, nbytes["w8 under scan"] = scanned_w8(w.T if summed else w, LAYERS[label], x)
             extras = {"read": read, "w8 under scan": scan}
-        seconds = median_seconds(runs | extras, args.rounds, 0.02)
+        # A preset's turn is next to its rival's, so that both meet the machine in the same state.
+        pairs = {name: runs[name] for name in itertools.chain(*RIVALS.items())}
+        rounds = seconds_by_round(pairs | runs | extras, args.rounds, 0.02)
+        seconds = {name: statistics.median(times) for name, times in rounds.items()}
         table[rows] = {name: seconds[name] for name in runs}
         print(f"{rows:4}" + "".join(f"{1e3 * s:10.3f}" for s in table[rows].values()), flush=True)
-        ratios = [f"{name} {seconds[name] / seconds[rival]:.2f}" for name, rival in RIVALS.items()]
+        ratios = [f"{name} {paired_ratio(rounds[name], rounds[RIVALS[name]])}" for name in PRESETS]
         notes.append(f"  time over its rival's at {rows:3} rows: {', '.join(ratios)}")
         if rows == 1:
             speed = WORKING_SET / seconds["read"]
@@ -164,7 +178,8 @@ def main() -> None:
     parser.add_argument("--chart", type=chart_file, default="matmul.png", metavar="FILE")
     args, start = parser.parse_args(), time.perf_counter()
     rivals = ", ".join(f"{rival} for {name}" for name, rival in RIVALS.items())
-    print(f"{machine()}; {THREADS} threads\nRivals: {rivals}", flush=True)
+    print(f"{machine()}; {THREADS} threads\nRivals: {rivals}")
+    print("A ratio is the median of the rounds', with its 90% confidence interval.", flush=True)
     read, shapes = memory_reader(), {f"{k}x{n}": (k, n) for k, n in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import pathlib
 import platform
@@ -14,6 +15,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import scipy.stats
 
 import jaxquant as jq
 
@@ -65,9 +67,9 @@ def portable_path() -> Iterator[None]:
     jax.clear_caches()
 
 
-def median_seconds(
+def seconds_by_round(
     runs: dict[str, Callable[[], Any]], rounds: int, turn: float = 0
-) -> dict[str, float]:
+) -> dict[str, list[float]]:
     """Times the runs in turns, so that a busy spell hits them all. The first round warms up.
 
     With `turn`, each is repeated for that many seconds, after a pause in which the threads of the
@@ -83,4 +85,19 @@ def median_seconds(
                 jax.block_until_ready(run())
                 times.append(time.perf_counter() - start)
             seconds[name].append(statistics.median_low(times))
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def median_seconds(
+    runs: dict[str, Callable[[], Any]], rounds: int, turn: float = 0
+) -> dict[str, float]:
+    by_round = seconds_by_round(runs, rounds, turn)
+    return {name: statistics.median(times) for name, times in by_round.items()}
+
+
+def paired_ratio(ours: list[float], theirs: list[float]) -> str:
+    """The median of each round's ratio; from five rounds on, with its 90% confidence interval."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    low, high = scipy.stats.quantile_test(ratios).confidence_interval(0.9)
+    interval = "" if math.isnan(low) else f" ({low:.2f}-{high:.2f})"
+    return f"{statistics.median(ratios):.2f}{interval}"

@@ -31,7 +31,10 @@ def with_qwix(w: jax.Array, summed: int, int8_inputs: bool) -> Runner:
 
 
 def _session(operator: str, weights: dict[str, Any], **attributes: Any) -> Runner:
-    """A session for each copy of the weight, all on one thread pool."""
+    """A session for each copy of the weight. Like a model's layers, they share threads and memory.
+
+    With an arena each, they would be timed while they first touch its pages.
+    """
     count = copy_count(sum(w.nbytes for w in weights.values()))
     floats = lambda name: onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
     tensors = [onnx.numpy_helper.from_array(w, name) for name, w in weights.items()]
@@ -43,8 +46,16 @@ def _session(operator: str, weights: dict[str, Any], **attributes: Any) -> Runne
     model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString()
     options = onnxruntime.SessionOptions()
     options.use_per_session_threads = False
+    options.add_session_config_entry("session.use_env_allocators", "1")
     sessions = itertools.cycle([onnxruntime.InferenceSession(model, options) for _ in range(count)])
-    return lambda x: lambda: next(sessions).run(None, {"x": x})[0]
+
+    def runner(x: np.ndarray) -> Callable[[], Any]:
+        run = lambda: next(sessions).run(None, {"x": x})[0]
+        for _ in range(count):  # A session plans its memory when it first meets a shape.
+            run()
+        return run
+
+    return runner
 
 
 def with_dynamic_quantize_matmul(w: jax.Array) -> Runner:
@@ -74,3 +85,9 @@ def with_matmul_nbits(w: jax.Array, int8_inputs: bool) -> Runner:
 
 
 onnxruntime.set_global_thread_pool_sizes(THREADS, 1)
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    None,
+)

@@ -41,6 +41,39 @@ def test_the_matmul_benchmark_refuses_bad_arguments_first(arguments, message, mo
     assert message in printed.err and not printed.out
 
 
+def test_a_ratio_pairs_the_rounds_and_gives_the_sign_tests_interval():
+    paired_ratio = runpy.run_path(FOLDER / "measuring.py")["paired_ratio"]
+    # Of 15 tosses, 3 or fewer are heads 1.8% of the time, and 4 or fewer 5.9%.
+    ratios = [9, 2, 14, 7, 1, 12, 5, 15, 3, 10, 8, 13, 4, 11, 6]
+    theirs = [2.0**i for i in range(15)]
+    ours = [ratio * time for ratio, time in zip(ratios, theirs, strict=True)]
+    assert paired_ratio(ours, theirs) == "8.00 (4.00-12.00)"
+    assert paired_ratio(ours[:5], theirs[:5]) == "7.00 (1.00-14.00)"
+    assert paired_ratio(ours[:4], theirs[:4]) == "8.00"
+
+
+@pytest.mark.once
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")
+def test_onnx_runtime_is_not_timed_while_it_first_touches_memory():
+    code = """
+import resource, sys
+sys.modules["qwix"] = object()
+import measuring, numpy as np, peers
+measuring.MOST_COPIES = 16
+run = peers.with_dynamic_quantize_matmul(np.ones((32, 4096), "f4"))(np.ones((256, 32), "f4"))
+faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+before = faults()
+for _ in range(16):
+    run()
+print(faults() - before)
+"""
+    environment = os.environ | {"GLIBC_TUNABLES": ""}  # Huge pages would hide the faults.
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=FOLDER, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) < 1024  # The pages of one result.
+
+
 @needs_compiler
 @pytest.mark.once
 def test_as_cpu_hides_instructions_from_other_libraries(tmp_path):
