@@ -247,7 +247,7 @@ int main(int, char** arguments) {
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
   // Many rows, which may be read in place, meet each width of a last strip, in one panel or more.
-  for (int n : {3, 16, 24, 33, 57, 64 + 9, 64 + 32, 128 + 41}) check(101, 8 * (n % 3 ? 3 : 67), n);
+  for (int n : {3, 16, 24, 33, 57, 64 + 9, 64 + 32, 128 + 41}) check(101, n % 3 ? 24 : 1048, n);
   check(99, 28, 19), check(397, 264, 40, {}, 7);
   for (int nibbles = 0; !amx && nibbles < 2; ++nibbles) {
     wrong +=

@@ -39,6 +39,10 @@ struct Panels : Passes<Isa, A> {
   };
 
   JQ_INLINE Shape ShapeFor(bool few, int64_t all_vecs) const {
+    // On Zen 4 and 5, bytes gain from the fewest panels that fit, all of one depth.
+    if (!few && Base::kWholeSums && kPlanes == 1 && !fetching_.by_pages) {
+      return {RoundUp(CeilDiv(end_, CeilDiv(end_, 2 * kSteps)), 16), all_vecs, 0, transposed_};
+    }
     const bool large = kHasRuns && fetching_.large_panels;
     // A deeper panel is harder to fetch, so it pays only over many passes.
     const int64_t steps = large && rows_ > 2 * kFewRows ? 2 * kSteps : kSteps;
@@ -103,7 +107,12 @@ struct Panels : Passes<Isa, A> {
       panel.col = (transposed_ ? unit / down : unit % across) * width;
       panel.quads = Min(quads, end_ - panel.first);
       panel.vecs = Min(vecs, all_vecs - panel.col / kLanes);
-      if (is_fetched_alone && transposed_) {
+      if (!few && unit + 1 == down) {
+        // As a rule, this thread goes on with the next columns.
+        next = transposed_ ? Ahead(w_, cols_ * w_stride_, Min(4 * quads, bytes_), w_stride_,
+                                   Fetching{}, pace)
+                           : Ahead(w_, cols_, cols_, w_stride_, how, pace);
+      } else if (is_fetched_alone && transposed_) {
         next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, Fetching{}, pace);
       } else if (is_fetched_alone) {
         const int64_t first = first_ + (unit + 1) / across * quads,
@@ -121,7 +130,8 @@ struct Panels : Passes<Isa, A> {
         const bool packs = fused && row == 0;
         rows = packs ? kPackingRows : NextTileRows(rows_ - row);
         Total* own = totals + (few ? row * kTileVecs : down > 1 ? pass * size : 0);
-        if (!few && unit == 0) std::memset(own, 0, size * kBytes);
+        const bool fresh = !few && unit == 0 && Base::kWholeSums;
+        if (!few && unit == 0 && !fresh) std::memset(own, 0, size * kBytes);
         const Work work{
             x_.Planes(row) + panel.first * kPlanes,
             A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
@@ -134,7 +144,8 @@ struct Panels : Passes<Isa, A> {
             runs ? Max(1, fetchers * panel.vecs / vecs) : fetchers,  // A narrow one has few turns.
             panel.planes,
             panel.scales,
-            own + panel.col / kLanes / kTileVecs * strip};
+            own + panel.col / kLanes / kTileVecs * strip,
+            fresh};
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
         if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
