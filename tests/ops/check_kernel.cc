@@ -25,16 +25,17 @@ using namespace jaxquant;
 static std::mt19937 chance;
 constexpr Fetching kPlain{}, kIntel{true}, kZen1{false, false, false, true}, kZen5{false, true};
 constexpr Fetching kZen3{false, false, true, false, true}, kNarrowZen4{false, false, true};
-constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen1, kZen3, kZen5};
+constexpr Fetching kZen4{false, false, false, false, false, true};
+constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen1, kZen3, kZen4, kZen5};
 
 constexpr bool operator==(Fetching a, Fetching b) {
   return a.by_pages == b.by_pages && a.into_first == b.into_first &&
          a.large_panels == b.large_panels && a.past_caches == b.past_caches &&
-         a.by_pages_at_times == b.by_pages_at_times;
+         a.by_pages_at_times == b.by_pages_at_times && a.eight_rows == b.eight_rows;
 }
 // The five generations of EPYC, and what came before them.
 static_assert(FetchingOfAmd(0x800f12, false) == kZen1 && FetchingOfAmd(0x830f10, false) == kZen3);
-static_assert(FetchingOfAmd(0xa00f11, false) == kZen3 && FetchingOfAmd(0xa10f11, true) == kPlain);
+static_assert(FetchingOfAmd(0xa00f11, false) == kZen3 && FetchingOfAmd(0xa10f11, true) == kZen4);
 static_assert(FetchingOfAmd(0xa10f11, false) == kNarrowZen4 &&
               FetchingOfAmd(0xa50f00, false) == kZen3);
 static_assert(FetchingOfAmd(0xb00f21, true) == kZen5 && FetchingOfAmd(0x660f01, false) == kPlain);
@@ -235,6 +236,9 @@ int main(int, char** arguments) {
   // Zen 5 does both too, and in wider blocks.
   check(1, 13, 4161, kZen5, 1), check(3, 21, 777, kZen5), check(4, 11, 8192, kZen5, 1);
   check(2, 9, 8263, kZen5, 1), check(95, 67, 1091, kZen5);
+  // Zen 4 reads eight rows at any width, which may pass the last one.
+  check(3, 3, 70, kZen4), check(3, 12, 4161, kZen4, 1), check(4, 8, 4096, kZen4, 1);
+  check(4, 389, 1367, kZen4);
   // Zen 3 has deeper strips, and fetches long rows by pages.
   check(9, 4227, 35, kZen3), check(13, 8195, 7, kZen3), check(18, 4099, 17, kZen3);
   check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
@@ -258,6 +262,7 @@ int main(int, char** arguments) {
     // Columns change threads on the way: in streams, with parts and without, and in strips.
     wrong += CountChanged(1, 523, 3101, nibbles, integer, kIntel, true);
     wrong += CountChanged(2, 229, 6001, nibbles, integer, kZen3, true);
+    wrong += CountChanged(3, 293, 4201, nibbles, integer, kZen4, true);
     wrong += CountChanged(7, 1031, 1091, nibbles, integer, kIntel, true);
     wrong += CountChanged(9, 523, 2111, nibbles, integer, kZen3, true);
   }

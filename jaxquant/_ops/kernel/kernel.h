@@ -26,6 +26,9 @@ struct Fetching {
   bool past_caches;
   // By pages in some streams, on Zen 2 and 3. That would cost Zen 4 a fifth.
   bool by_pages_at_times;
+  // In the order of memory even where a stream reads eight rows at once, as it does on Zen 4 to
+  // halve the loads and stores of its sums.
+  bool eight_rows;
 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.
@@ -55,7 +58,7 @@ struct Problem {
   Fetching fetching;
   // The scheduler sets these.
   bool few;    // Whether the rows are few enough for strips
-  bool along;  // Whether a stream should read eight rows of a (k, n) weight at once, if it can
+  bool along;  // Whether a stream should fetch eight rows of a (k, n) weight as it reads them
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;

@@ -36,7 +36,11 @@ struct Streams {
     const StreamRows<Isa, A> rows(p, b, scratch);
     // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || sizeof(typename A::Vec) == 64)) {
-      if (p.along) return rows.template Run<M, 2, kFlips || !InOrder<A>(2 * M)>();
+      if (p.along) return rows.template Run<M, 2, kFlips || !InOrder<A>(2 * M), true>();
+    }
+    // Floats, narrow vectors and fewer rows gain little from this, or lose.
+    if constexpr (!A::kGrouped && A::kInteger && sizeof(typename A::Vec) == 64 && M > 2) {
+      if (p.fetching.eight_rows) return rows.template Run<M, 2, kFlips>();
     }
     rows.template Run<M, 1, kFlips>();
   }

@@ -20,15 +20,16 @@ struct StreamRows : Operands<Isa, A> {
 
   // kQuads times four of the weight's rows are added to sums in the cache.
   // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
-  template <int M, int kQuads, bool kFlips>
+  // With kAlong each row is fetched as it is read, and otherwise all are, in the order of memory.
+  template <int M, int kQuads, bool kFlips, bool kAlong = false>
   void Run() const {
-    static_assert(kQuads == 1 || !A::kGrouped);
+    static_assert(kQuads == 1 || (kQuads == 2 && !A::kGrouped));
     const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
     Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
     if (opens_) std::memset(totals, 0, vecs * kBytes);
     if (A::kGrouped) std::memset(sums, 0, kChunk / kLanes * M * kBytes);
-    const int64_t lead = Max(4 * (A::kGrouped ? span_ : 1), CeilDiv(kStreamLead, cols_));
+    const int64_t lead = Max(4 * (A::kGrouped ? span_ : kQuads), CeilDiv(kStreamLead, cols_));
     Ahead ahead(w_ + 4 * first_ * w_stride_, lead * w_stride_, cols_, w_stride_, fetching_);
     // Before this quad, no read can pass the end of the weight.
     const int64_t spare = Readable(w_) - CeilDiv(cols_, kBytes) * kBytes;
@@ -38,8 +39,10 @@ struct StreamRows : Operands<Isa, A> {
       const int64_t end = Min(first + span, end_), edge = Max(first, Min(safe, end));
       for (int64_t start = 0; start < cols_; start += chunk) {
         const int64_t stop = Min(start + chunk, cols_);
-        AddRows<M, kQuads, kFlips, true>(first, edge, start, stop, sums, ahead);
-        if (edge < end) AddRows<M, kQuads, kFlips, false>(edge, end, start, stop, sums, ahead);
+        AddRows<M, kQuads, kFlips, kAlong, true>(first, edge, start, stop, sums, ahead);
+        if (edge < end) {
+          AddRows<M, kQuads, kFlips, kAlong, false>(edge, end, start, stop, sums, ahead);
+        }
         if constexpr (A::kGrouped) {
           ScaleSums<M>(first, start, stop, sums, totals + start / kLanes * M);
         }
@@ -59,7 +62,7 @@ struct StreamRows : Operands<Isa, A> {
 
   // Quads `first` to `end` of columns `start` to `stop`. With kWhole no read is checked, so that
   // the loop calls nothing, and x stays in registers.
-  template <int M, int kQuads, bool kFlips, bool kWhole>
+  template <int M, int kQuads, bool kFlips, bool kAlong, bool kWhole>
   JQ_OUTLINE void AddRows(int64_t first, int64_t end, int64_t start, int64_t stop, Vec* sums,
                           Ahead& next) const {
     constexpr int kSteps = kQuads * kPlanes;
@@ -72,7 +75,9 @@ struct StreamRows : Operands<Isa, A> {
       }
       Vec* slot = sums;
       for (int64_t col = start; col < stop; col += kBytes, slot += 4 * M) {
-        if constexpr (kQuads == 1) ahead.template Next<true>();
+        // Written as a loop, these cost four rows of floats an eighth more time with GCC.
+        if constexpr (!kAlong) ahead.template Next<true>();
+        if constexpr (!kAlong && kQuads == 2) ahead.template Next<true>();
         const uint8_t* w = d.w_ + 4 * q * d.w_stride_ + col;
         const int64_t lead = LeadAlong(4 * kQuads, col, d.cols_, d.w_stride_);
         // Moves on to row i, and gives the bytes there that may be read.
@@ -80,7 +85,7 @@ struct StreamRows : Operands<Isa, A> {
           // Rows past the end meet zeros of x.
           if (i && (kWhole || 4 * q + i < d.bytes_)) w += d.w_stride_;
           asm("" : "+r"(w));  // Or GCC keeps a pointer for each row, and runs out of registers.
-          if (kQuads > 1) Prefetch<kFirstCache>(Address(w) + lead);
+          if (kAlong) Prefetch<kFirstCache>(Address(w) + lead);
           return kWhole ? kBytes : d.Readable(w);
         };
         if constexpr (InOrder<A>(M * kQuads) || LooksUpRows(M)) {

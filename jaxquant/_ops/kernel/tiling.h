@@ -34,6 +34,7 @@ int64_t StreamCols(const Problem& p) {
   if (p.fetching.by_pages && p.m <= 1 + p.integer) return kMaxStreamCols;
   if (p.fetching.into_first && !p.levels && (p.integer || p.m <= 2)) return kMaxStreamCols;
   if (p.fetching.past_caches || (p.fetching.by_pages_at_times && !p.levels)) return kMaxStreamCols;
+  if (p.fetching.eight_rows) return kStreamCols;
   // Elsewhere a stream of bytes does so little else that its sums must fit the first cache.
   return kStreamCols / (HasWholeSums(p) && p.m > 2 ? 2 : 1);
 }
