@@ -8,6 +8,7 @@ import itertools
 import os
 import pathlib
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -112,11 +113,13 @@ def measure(
         table[rows] = {name: seconds[name] for name in runs}
         print(f"{rows:4}" + "".join(f"{1e3 * s:10.3f}" for s in table[rows].values()), flush=True)
         ratios = [f"{name} {paired_ratio(rounds[name], rounds[RIVALS[name]])}" for name in PRESETS]
-        notes.append(f"  time over its rival's at {rows:3} rows: {', '.join(ratios)}")
+        notes.append(f"  time over its rival's, rows = {rows:3}: {', '.join(ratios)}")
         if rows == 1:
             speed = WORKING_SET / seconds["read"]
             shares = [f"{name} {n / seconds[name] / speed:.0%}" for name, n in nbytes.items()]
-            notes.append(f"  share of {speed / 1e9:.1f} GB/s at one row: {', '.join(shares)}")
+            notes.append(
+                f"  share of memory's {speed / 1e9:.1f} GB/s, one row: {', '.join(shares)}"
+            )
     print("\n".join(notes))
     return table
 
@@ -171,15 +174,18 @@ def chart_file(text: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     usual = list(map(shape_of, SHAPES))
-    parser.add_argument("--shapes", type=shape_of, nargs="+", default=usual, metavar="INxOUT")
-    parser.add_argument("--rows", type=count, nargs="+", default=(1, 4, 16, 64, 256))
-    parser.add_argument("--rounds", type=count, default=5)
-    parser.add_argument("--no-qwix", action="store_true", help="leave out the slowest peer")
-    parser.add_argument("--chart", type=chart_file, default="matmul.png", metavar="FILE")
+    add, shown = parser.add_argument, "default: %(default)s"
+    listed = f"default: {' '.join(SHAPES)}"
+    add("--shapes", type=shape_of, nargs="+", default=usual, metavar="INxOUT", help=listed)
+    add("--rows", type=count, nargs="+", default=(1, 4, 16, 64, 256), help=f"of the input; {shown}")
+    add("--rounds", type=count, default=5, help=f"turns for each variant; {shown}")
+    add("--no-qwix", action="store_true", help="leave out the slowest peer")
+    add("--chart", type=chart_file, default="matmul.png", metavar="FILE", help=shown)
     args, start = parser.parse_args(), time.perf_counter()
     rivals = ", ".join(f"{rival} for {name}" for name, rival in RIVALS.items())
     print(f"{machine()}; {THREADS} threads\nRivals: {rivals}")
-    print("A ratio is the median of the rounds', with its 90% confidence interval.", flush=True)
+    print("A ratio is the median of the rounds'; from 5 rounds on, with a 90% confidence interval.")
+    sys.stdout.flush()
     read, shapes = memory_reader(), {f"{k}x{n}": (k, n) for k, n in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)
