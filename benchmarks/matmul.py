@@ -8,7 +8,6 @@ import itertools
 import os
 import pathlib
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -184,8 +183,7 @@ def main() -> None:
     args, start = parser.parse_args(), time.perf_counter()
     rivals = ", ".join(f"{rival} for {name}" for name, rival in RIVALS.items())
     print(f"{machine()}; {THREADS} threads\nRivals: {rivals}")
-    print("A ratio is the median of the rounds'; from 5 rounds on, with a 90% confidence interval.")
-    sys.stdout.flush()
+    print("A ratio is the rounds' median; from 5 on, with a 90% confidence interval.", flush=True)
     read, shapes = memory_reader(), {f"{k}x{n}": (k, n) for k, n in args.shapes}
     tables = {(s, label): measure(shapes[s], label, args, read) for s in shapes for label in LAYERS}
     draw(tables, args.chart)

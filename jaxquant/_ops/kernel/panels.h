@@ -40,7 +40,7 @@ struct Panels : Passes<Isa, A> {
 
   JQ_INLINE Shape ShapeFor(bool few, int64_t all_vecs) const {
     // On Zen 4 and 5, bytes gain from the fewest panels that fit, all of one depth.
-    if (!few && Base::kWholeSums && kPlanes == 1 && !fetching_.by_pages) {
+    if (!few && Base::kOverwrites && kPlanes == 1 && !fetching_.by_pages) {
       return {RoundUp(CeilDiv(end_, CeilDiv(end_, 2 * kSteps)), 16), all_vecs, 0, transposed_};
     }
     const bool large = kHasRuns && fetching_.large_panels;
@@ -130,8 +130,8 @@ struct Panels : Passes<Isa, A> {
         const bool packs = fused && row == 0;
         rows = packs ? kPackingRows : NextTileRows(rows_ - row);
         Total* own = totals + (few ? row * kTileVecs : down > 1 ? pass * size : 0);
-        const bool fresh = !few && unit == 0 && Base::kWholeSums;
-        if (!few && unit == 0 && !fresh) std::memset(own, 0, size * kBytes);
+        const bool fresh = !few && unit == 0;
+        if (fresh && !Base::kOverwrites) std::memset(own, 0, size * kBytes);
         const Work work{
             x_.Planes(row) + panel.first * kPlanes,
             A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,

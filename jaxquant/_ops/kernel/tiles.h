@@ -24,8 +24,8 @@ struct Passes : Unpacker<Isa, A> {
   using Ahead = Prefetcher<CeilDiv(kPace, 64)>;
   // A lone pass doubles its pace within a line, or else fetches twice. SplitBytes never has one.
   static constexpr Turns kLoneTurns = kPace >= 64 && !A::kSplit ? kAllTwice : kAll;
-  // Whether a tile's sums are all that a panel adds to the totals, and need no scale.
-  static constexpr bool kWholeSums = A::kInteger && !A::kGrouped && !A::kSplit;
+  // Whether a tile overwrites fresh totals, which then need no clearing.
+  static constexpr bool kOverwrites = A::kInteger && !A::kGrouped && !A::kSplit;
 
   // A few rows of x, times each strip of a panel.
   struct Work {
@@ -34,7 +34,7 @@ struct Passes : Unpacker<Isa, A> {
     Vec* strip;
     const Floats* scales;
     Total* totals;
-    bool fresh;  // Whether the totals are yet to be set; only with kWholeSums
+    bool fresh;  // Whether the totals are yet to be set
 
     JQ_INLINE bool NextStrip() {
       strip += strip_size, totals += totals_size;
@@ -111,7 +111,7 @@ struct Passes : Unpacker<Isa, A> {
         }
       }
     } while ((s += kTurn) < end);
-    if (kWholeSums && work.fresh) {
+    if (kOverwrites && work.fresh) {
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Total* totals = work.totals + m * kTileVecs;
         JQ_UNROLL for (int j = 0; j < V; ++j) totals[j] = A::Finish(sums[m][j]);
