@@ -25,13 +25,14 @@ using namespace jaxquant;
 static std::mt19937 chance;
 constexpr Fetching kPlain{}, kIntel{true}, kZen1{false, false, false, true}, kZen5{false, true};
 constexpr Fetching kZen3{false, false, true, false, true}, kNarrowZen4{false, false, true};
-constexpr Fetching kZen4{false, false, false, false, false, true};
+constexpr Fetching kZen4{false, false, false, false, false, true, true};
 constexpr Fetching kFetchings[] = {kPlain, kIntel, kZen1, kZen3, kZen4, kZen5};
 
 constexpr bool operator==(Fetching a, Fetching b) {
   return a.by_pages == b.by_pages && a.into_first == b.into_first &&
          a.large_panels == b.large_panels && a.past_caches == b.past_caches &&
-         a.by_pages_at_times == b.by_pages_at_times && a.eight_rows == b.eight_rows;
+         a.by_pages_at_times == b.by_pages_at_times && a.eight_rows == b.eight_rows &&
+         a.after_packing == b.after_packing;
 }
 // The five generations of EPYC, and what came before them.
 static_assert(FetchingOfAmd(0x800f12, false) == kZen1 && FetchingOfAmd(0x830f10, false) == kZen3);
@@ -239,6 +240,8 @@ int main(int, char** arguments) {
   // Zen 4 reads eight rows at any width, which may pass the last one.
   check(3, 3, 70, kZen4), check(3, 12, 4161, kZen4, 1), check(4, 8, 4096, kZen4, 1);
   check(4, 389, 1367, kZen4);
+  // From 12 rows its panels are deeper, and the last ones across and down are cut short.
+  check(12, 128, 192, kZen4, 1), check(17, 263, 461, kZen4, 1), check(13, 131, 2311, kZen4, 1);
   // Zen 3 has deeper strips, and fetches long rows by pages.
   check(9, 4227, 35, kZen3), check(13, 8195, 7, kZen3), check(18, 4099, 17, kZen3);
   check(1, 3101, 37, kZen3), check(6, 131, 1100, kZen3);
@@ -265,6 +268,7 @@ int main(int, char** arguments) {
     wrong += CountChanged(3, 293, 4201, nibbles, integer, kZen4, true);
     wrong += CountChanged(7, 1031, 1091, nibbles, integer, kIntel, true);
     wrong += CountChanged(9, 523, 2111, nibbles, integer, kZen3, true);
+    wrong += CountChanged(12, 523, 1091, nibbles, integer, kZen4, true);
   }
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);

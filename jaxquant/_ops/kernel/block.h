@@ -41,6 +41,7 @@ struct Operands {
         transposed_(p.transposed),
         opens_(b.begin == b.first),
         closes_(b.end == b.first + b.depth),
+        goes_on_(closes_ && p.wide && b.depth == p.k && b.col + b.cols < p.n),
         fetching_(p.fetching) {}
 
   static JQ_INLINE Vec Splat(const uint32_t* word) { return Load<Word>(word) - Vec{}; }
@@ -69,6 +70,7 @@ struct Operands {
   int quad_shift_;  // From a quad to its group
   bool transposed_;
   bool opens_, closes_;  // Whether this stretch is the block's first, and its last
+  bool goes_on_;         // Whether, as a rule, the top of the next columns comes after it
   Fetching fetching_;
 };
 

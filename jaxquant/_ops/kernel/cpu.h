@@ -96,7 +96,7 @@ constexpr Fetching FetchingOfAmd(unsigned version, bool has_avx512) {
     const bool zen4 = family == 0x19 && (model >> 4 == 1 || model >= 0x60);
     how.large_panels = family >= 0x17 && !has_avx512;
     how.by_pages_at_times = how.large_panels && !zen4;
-    how.eight_rows = zen4 && has_avx512;
+    how.eight_rows = how.after_packing = zen4 && has_avx512;
   }
   return how;
 }

@@ -29,6 +29,9 @@ struct Fetching {
   // In the order of memory even where a stream reads eight rows at once, as it does on Zen 4 to
   // halve the loads and stores of its sums.
   bool eight_rows;
+  // Not in the pass that unpacks a panel. On Zen 4, its reads of the second cache and the fetching
+  // hold each other up.
+  bool after_packing;
 };
 
 // out[m, n] = sum over k of x[m, k] * w[k, n], all row-major.
@@ -59,6 +62,7 @@ struct Problem {
   // The scheduler sets these.
   bool few;    // Whether the rows are few enough for strips
   bool along;  // Whether a stream should fetch eight rows of a (k, n) weight as it reads them
+  bool wide;   // Whether there are more blocks side by side than threads
 
   // x as the kernel's `prepare` leaves it.
   uint32_t* rows;

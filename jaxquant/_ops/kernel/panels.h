@@ -11,8 +11,8 @@ struct Panels : Passes<Isa, A> {
   using Base = Passes<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
-      Base::opens_, Base::closes_, Base::fetching_, Base::Splat, Base::Unpack, Base::Beside,
-      Base::PlainTiles;
+      Base::opens_, Base::closes_, Base::goes_on_, Base::fetching_, Base::Splat, Base::Unpack,
+      Base::Beside, Base::PlainTiles;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTileRows,
       Base::kTurn, Base::kTurnBytes, Base::kPace, Base::kLoneTurns;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
@@ -38,6 +38,12 @@ struct Panels : Passes<Isa, A> {
     bool is_fetched_alone = false;  // Rather than with the whole rows that it lies in
   };
 
+  // Two passes must follow the one that packs, to share the fetching.
+  JQ_INLINE bool FetchesAfterPacking() const {
+    return kFusable && !A::kSplit && fetching_.after_packing && !transposed_ &&
+           rows_ >= 2 * kTileRows;
+  }
+
   JQ_INLINE Shape ShapeFor(bool few, int64_t all_vecs) const {
     // On Zen 4 and 5, bytes gain from the fewest panels that fit, all of one depth.
     if (!few && Base::kOverwrites && kPlanes == 1 && !fetching_.by_pages) {
@@ -58,6 +64,7 @@ struct Panels : Passes<Isa, A> {
       return {deep ? 64 : 16, kRunBytes / kLanes, 1, deep};
     }
     if (transposed_) return {Max(16, kStripSteps / kPlanes), 4};
+    if (FetchesAfterPacking()) return {32, 12};  // Otherwise depth gains nothing.
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
     const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
@@ -94,8 +101,6 @@ struct Panels : Passes<Isa, A> {
     const int64_t fetchers = !few && cols_ < kBytes ? 0
                              : shared               ? Max(2, Min(passes, kMostFetchers))
                                                     : 2;
-    // With many rows, what the first passes fetched would be evicted by the rest.
-    const int64_t fetching = few ? 0 : Max(passes - fetchers, 0);
     const bool by_pages =
         fetching_.by_pages || (A::kInteger && fetching_.large_panels && few && !transposed_);
     const Fetching how{by_pages, fetching_.into_first && few};  // A panel would not fit.
@@ -112,6 +117,10 @@ struct Panels : Passes<Isa, A> {
         next = transposed_ ? Ahead(w_, cols_ * w_stride_, Min(4 * quads, bytes_), w_stride_,
                                    Fetching{}, pace)
                            : Ahead(w_, cols_, cols_, w_stride_, how, pace);
+      } else if (goes_on_ && !transposed_ &&
+                 unit == across * down - (is_fetched_alone ? 1 : across)) {
+        next = is_fetched_alone ? Ahead(w_ + cols_, 0, width, w_stride_, Fetching{}, pace)
+                                : Ahead(w_ + cols_, 0, cols_, w_stride_, how, pace);
       } else if (is_fetched_alone && transposed_) {
         next = Ahead(w_, 4 * (panel.first + quads), 4 * quads, w_stride_, Fetching{}, pace);
       } else if (is_fetched_alone) {
@@ -124,6 +133,8 @@ struct Panels : Passes<Isa, A> {
       // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
       const bool fused = kFusable && few && whole && !transposed_;
       if (!fused) Unpack(panel, whole);
+      // With many rows, what the first passes fetched would be evicted by the rest.
+      const int64_t fetching = few ? fused && FetchesAfterPacking() : Max(passes - fetchers, 0);
       const int64_t steps =
           (A::kInteger ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
@@ -147,7 +158,9 @@ struct Panels : Passes<Isa, A> {
             own + panel.col / kLanes / kTileVecs * strip,
             fresh};
         const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
-        if (pass < fetching || pass >= fetching + fetchers) {
+        if (packs && pass < fetching) {
+          if constexpr (kFusable && !A::kSplit) PackingTiles<kNone>(work, corner, next);
+        } else if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
         } else if (runs) {
           if constexpr (kHasRuns) Base::template Tiles<kTileRows, kRuns>(rows, work, next);

@@ -60,7 +60,7 @@ bool IsReadInPlace(const Problem& p) {
 // Prepares all the rows that it is given, and multiplies them.
 void MultiplyRound(const Kernel& kernel, Problem p, int64_t batch, const Pool& pool) {
   const Tiling t(kernel, p, batch, pool.threads);
-  p.along = IsReadAlong(p, std::min(t.cols, p.n));
+  p.along = IsReadAlong(p, std::min(t.cols, p.n)), p.wide = t.col_blocks > t.threads;
   const int64_t prepared = IsReadInPlace(p) ? 0 : p.shares_x ? 1 : batch;
   const int64_t words = prepared * p.m * p.row_words;
   const Workspace workspace(words * 4 + Parts::Bytes(p, t.parts));
