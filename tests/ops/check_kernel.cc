@@ -61,7 +61,8 @@ static void Multiply(const Problem& p, int64_t batch, int most_threads,
 }
 
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
-                      std::optional<Fetching> fetching, int threads) {
+                      std::optional<Fetching> fetching, int threads,
+                      std::optional<bool> plain_and_unsigned = {}) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
   const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
@@ -74,6 +75,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
              : chance() % 2          ? Type::kFloat32
                                      : Type::kBfloat16;
   p.scale_type = nibbles || !integer ? static_cast<Type>(chance() % 4) : Type::kNone;
+  if (plain_and_unsigned) p.scale_type = Type::kNone, p.is_unsigned = *plain_and_unsigned;
   p.group_shift = p.scale_type == Type::kNone || chance() % 6 == 0 ? 30 : 3 + chance() % 6;
   p.groups = ((k - 1) >> p.group_shift) + 1;
 
@@ -224,6 +226,13 @@ int main(int, char** arguments) {
   check(6, 263, 397), check(8, 131, 70), check(9, 131, 70), check(1, 391, 4099),
       check(7, 130, 3051, {}, 1), check(50, 1031, 67), check(53, 9, 261), check(389, 99, 5),
       check(18, 1217, 70), check(22, 259, 600), check(61, 523, 390);
+  // Floats times 8-bit codes have loops for each sign, and for each number of rows in a pass.
+  for (int m : {3, 4, 5, 6, 7, 9, 12, 13, 17}) {
+    for (int variant = 0; !integer && variant < 4; ++variant, ++products) {
+      wrong += CountWrong(m, 48 * m + 37, variant & 1 ? 11 : 75, variant & 1, false, false, {}, 1,
+                          variant & 2);
+    }
+  }
   // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
   for (Fetching how : {kPlain, kIntel}) {
     for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, how);

@@ -23,7 +23,7 @@ SHAPES = [
     *[(1, 1, 1, 1), (1, 1, 5, 3), (1, 2, 33, 65), (3, 3, 127, 31), (1, 4, 1001, 777)],
     *[(1, 1, 391, 4099), (1, 2, 16391, 9), (1, 5, 3, 17), (2, 7, 259, 257), (1, 13, 1031, 530)],
     *[(1, 389, 67, 71), (1, 17, 263, 4001), (2, 35, 4163, 45), (1, 97, 1100, 300)],
-    (1, 1, 779, 8197),
+    *[(1, 1, 779, 8197), (2, 6, 391, 137), (1, 7, 449, 70)],
 ]
 
 
@@ -51,7 +51,7 @@ def test_odd_shapes_agree_with_numpy_and_with_xla(kernel, shape, dtype, transpos
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize("rows", [1, 2, 4, 5])
 def test_tiny_and_huge_float_inputs_are_exact_side_by_side(kernel, rows, transposed):
     """A stream's sums are 2**24 times too large on their way."""
     x, w, expected = operands((1, rows, 779, 700), "int8", transposed)

@@ -27,6 +27,16 @@ struct Avx512 {
 #endif
   }
 
+  // Fma by the one float at `x`, which takes no register.
+  static JQ_INLINE Floats FmaSplat(Floats sum, Floats w, const uint32_t* x) {
+#ifdef __AVX512F__
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(w), "m"(*x));
+    return sum;
+#else
+    return Fma(sum, w, Load<float>(x) - Floats{});
+#endif
+  }
+
   static JQ_INLINE Ints Widen(Halves v) { return (Ints)_mm512_cvtepu16_epi32(v); }
   static JQ_INLINE Ints WidenSigned(Quarters v) { return (Ints)_mm512_cvtepi8_epi32(v); }
   static JQ_INLINE Floats FromFloat16(Halves v) { return (Floats)_mm512_cvtph_ps(v); }

@@ -30,6 +30,10 @@ constexpr bool InOrder(int64_t m) {
   return !A::kInteger && !A::kGrouped && !kRaised<A> && m <= 2;
 }
 
+// In 512-bit vectors, a streamed (n, k) weight is widened in order for any number of rows.
+template <class A>
+constexpr bool kTilesInOrder = !A::kInteger && !A::kGrouped && sizeof(typename A::Vec) == 64;
+
 // A prepared row holds its Planes, Sums and Last, in that order. For SplitBytes it has no Sums, and
 // after all the rows come each tile's Masks and Rests.
 template <class Isa, class A>
@@ -117,7 +121,7 @@ class Rows {
     constexpr int kQuads = kDepthUnit / kCodes, kPlanes = A::kPlanes;
     uint32_t* __restrict to = Planes(row) + k / kCodes * kPlanes;
     const bool streamed = IsStreamed<Isa, A>(p);
-    if (streamed && p.transposed && !InOrder<A>(p.m)) {
+    if (streamed && p.transposed && !InOrder<A>(p.m) && !kTilesInOrder<A>) {
       for (int q = 0; q < kQuads; q += kLanes) {
         JQ_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
           for (int i = 0; i < kLanes; ++i) {

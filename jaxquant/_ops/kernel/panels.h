@@ -1,26 +1,24 @@
 // More rows of x: the weight is unpacked into the cache, a panel at a time.
 #pragma once
 
-#include "tiles.h"
+#include "packing_tiles.h"
 
 namespace jaxquant {
 namespace {
 
 template <class Isa, class A>
-struct Panels : Passes<Isa, A> {
-  using Base = Passes<Isa, A>;
+struct Panels : PackingPasses<Isa, A> {
+  using Base = PackingPasses<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
       Base::opens_, Base::closes_, Base::goes_on_, Base::fetching_, Base::Splat, Base::Unpack,
       Base::Beside, Base::PlainTiles;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTileRows,
-      Base::kTurn, Base::kTurnBytes, Base::kPace, Base::kLoneTurns;
+      Base::kTurn, Base::kTurnBytes, Base::kPace, Base::kLoneTurns, Base::kPacksBytes,
+      Base::kPacksFloats, Base::kPackingRows;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel, typename Base::Work, typename Base::Ahead;
-  static constexpr bool kFusable = kPlanes == 1 && kTileVecs == 4;
-  static constexpr bool kHasRuns = A::kSplit && !kFusable;
-  static constexpr int kPackingRows = kStreamRows;  // A block that is fused has more.
-  static_assert(!A::kSplit || kPackingRows == kTileRows);
+  static constexpr bool kHasRuns = A::kSplit && !kPacksBytes;
   // The multiply-accumulates in a panel's depth. Twice as many fit, if there are no groups.
   static constexpr int kSteps = A::kInteger ? 128 : 256;
   // Four vectors this deep fill half of a first cache.
@@ -40,7 +38,7 @@ struct Panels : Passes<Isa, A> {
 
   // Two passes must follow the one that packs, to share the fetching.
   JQ_INLINE bool FetchesAfterPacking() const {
-    return kFusable && !A::kSplit && fetching_.after_packing && !transposed_ &&
+    return kPacksBytes && !A::kSplit && fetching_.after_packing && !transposed_ &&
            rows_ >= 2 * kTileRows;
   }
 
@@ -68,7 +66,7 @@ struct Panels : Passes<Isa, A> {
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
     const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
-    constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kFusable ? 2 : 4);
+    constexpr int64_t kRun = kStripSteps / kPlanes / (A::kSplit && !kPacksBytes ? 2 : 4);
     return {Min(16, 64 / kPlanes) * deeper, Max(4, kRun / deeper)};
   }
 
@@ -130,8 +128,7 @@ struct Panels : Passes<Isa, A> {
       }
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
-      // Where unpacking is a few shuffles, it hides behind the first rows' multiplications.
-      const bool fused = kFusable && few && whole && !transposed_;
+      const bool fused = (kPacksBytes || kPacksFloats) && few && whole && !transposed_;
       if (!fused) Unpack(panel, whole);
       // With many rows, what the first passes fetched would be evicted by the rest.
       const int64_t fetching = few ? fused && FetchesAfterPacking() : Max(passes - fetchers, 0);
@@ -139,7 +136,7 @@ struct Panels : Passes<Isa, A> {
           (A::kInteger ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
-        rows = packs ? kPackingRows : NextTileRows(rows_ - row);
+        rows = packs ? Min(kPackingRows, rows_) : NextTileRows(rows_ - row);
         Total* own = totals + (few ? row * kTileVecs : down > 1 ? pass * size : 0);
         const bool fresh = !few && unit == 0;
         if (fresh && !Base::kOverwrites) std::memset(own, 0, size * kBytes);
@@ -157,9 +154,8 @@ struct Panels : Passes<Isa, A> {
             panel.scales,
             own + panel.col / kLanes / kTileVecs * strip,
             fresh};
-        const uint8_t* corner = packs ? w_ + 4 * panel.first * w_stride_ + panel.col : nullptr;
-        if (packs && pass < fetching) {
-          if constexpr (kFusable && !A::kSplit) PackingTiles<kNone>(work, corner, next);
+        if (packs) {
+          PackingPass(work, panel, fetching ? 0 : fetchers, next);
         } else if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
         } else if (runs) {
@@ -167,9 +163,9 @@ struct Panels : Passes<Isa, A> {
         } else if (rows == rows_ && rows > kStreamRows) {
           Base::template Tiles<kTileRows, kLoneTurns>(rows, work, next);
         } else if (fetchers == 2) {
-          FetchingTiles<kAll>(rows, work, corner, next);
+          Base::template Tiles<kTileRows, kAll>(rows, work, next);
         } else if constexpr (kMostFetchers > 2) {
-          FetchingTiles<kSome>(rows, work, corner, next);
+          Base::template Tiles<kTileRows, kSome>(rows, work, next);
         }
         if constexpr (A::kSplit) {
           if (panel.first == first_) rests[pass] = x_.Rests(row);
@@ -217,43 +213,21 @@ struct Panels : Passes<Isa, A> {
     }
   }
 
-  // `corner` is where the panel starts in the weight, if it is still to be unpacked.
-  template <Turns kTurns>
-  JQ_INLINE void FetchingTiles(int64_t rows, const Work& work, const uint8_t* corner,
-                               Ahead& next) const {
-    if constexpr (kFusable) {
-      if (corner) return PackingTiles<kTurns>(work, corner, next);
+  // The pass that unpacks. It is one of `fetchers` passes that fetch, unless that is 0.
+  JQ_INLINE void PackingPass(const Work& work, const Panel& panel, int64_t fetchers,
+                             Ahead& next) const {
+    if constexpr (kPacksFloats) {
+      static_assert(kStreamRows + 2 == kPackingRows && kMostFetchers == 2);
+      if (rows_ > kPackingRows) return Base::template PackFloats<6, false>(work, panel, next);
+      if (rows_ == kPackingRows) return Base::template PackFloats<6, true>(work, panel, next);
+      Base::template PackFloats<5, true>(work, panel, next);
+    } else if constexpr (kPacksBytes) {
+      if constexpr (!A::kSplit) {
+        if (!fetchers) return Base::template PackBytes<kNone>(work, panel, next);
+      }
+      if (fetchers == 2) return Base::template PackBytes<kAll>(work, panel, next);
+      Base::template PackBytes<kSome>(work, panel, next);
     }
-    Base::template Tiles<kTileRows, kTurns>(rows, work, next);
-  }
-
-  // Pack and Tiles in one, for the first rows of x and a whole panel of a (k, n) weight.
-  template <Turns kTurns>
-  JQ_OUTLINE void PackingTiles(Work work, const uint8_t* corner, Ahead& next) const {
-    Ahead ahead = next;
-    const A arithmetic = arithmetic_;
-    // These rows stall a core even when its second cache holds them. Intel's does best to fetch
-    // later rows, and AMD's the next strip.
-    const int64_t stride = w_stride_, lead = fetching_.by_pages ? 8 * stride : 64;
-    do {
-      const uint8_t* w = corner;
-      const auto pack = [&](int64_t s) __attribute__((always_inline)) {
-        Base::template Fetch<kTurns>(ahead, work);
-        JQ_UNROLL for (int step = 0; step < kTurn; ++step) {
-          Ints quads[4];
-          JQ_UNROLL for (int i = 0; i < 4; ++i, w += stride) {
-            Prefetch<kFirstCache>(Address(w) + lead);
-            quads[i] = Load<Ints>(w);
-          }
-          Isa::InterleaveBytes(quads);
-          Vec* to = work.strip + 4 * (s + step);
-          JQ_UNROLL for (int j = 0; j < 4; ++j) arithmetic.Spread(quads[j], to + j);
-        }
-      };
-      Base::template Tile<kPackingRows, kTileVecs>(work, 0, work.steps, 0, pack);
-      corner += kBytes;
-    } while (work.NextStrip());
-    next = ahead;
   }
 };
 

@@ -9,16 +9,30 @@ namespace {
 
 template <class Isa, class A>
 struct Streams {
-  // Bytes that are multiplied as they are need no unpacking, so an (n, k) weight is streamed past
-  // more rows, in several passes, if its rows are long enough to pay for summing the lanes.
+  static constexpr int kBytes = sizeof(typename A::Vec);
+  // Whether signed codes, widened in order, beat unpacking. On NEON that is unmeasured.
+  static constexpr bool kWidensInPasses = !A::kInteger && !A::kGrouped && kBytes >= 32;
+
+  // Bytes that are multiplied as they are, or widened in order, need no unpacking. So an (n, k)
+  // weight is streamed past more rows, in passes, if its own are long enough to pay for summing
+  // the lanes.
   static bool Takes(const Problem& p) {
-    return IsStreamed<Isa, A>(p) || (A::kPlanes == 1 && p.transposed && p.m <= Min(20, p.k / 64));
+    if (IsStreamed<Isa, A>(p)) return true;
+    if (!p.transposed) return false;
+    if (A::kPlanes == 1) return p.m <= Min(20, p.k / 64);
+    return kWidensInPasses && !p.is_unsigned && p.m <= Min(kBytes == 64 ? 18 : 12, p.k / 48);
   }
 
   static void Run(const Problem& p, const Block& b, void* scratch) {
     static_assert(kStreamRows == 4);
     if constexpr (A::kPlanes == 1) {
-      if (p.m > kStreamRows) return StreamDots<Isa, A, 4, true, true>(p, b, scratch).Run();
+      if (p.m > kStreamRows) return InPasses<4>(p, b, scratch);
+    } else if constexpr (kWidensInPasses) {
+      // The fewest passes, and then the fewest rows that are multiplied twice.
+      const int64_t each = CeilDiv(p.m, CeilDiv(p.m, 6));
+      if (each == 6) return InPasses<6>(p, b, scratch);
+      if (each == 5) return InPasses<5>(p, b, scratch);
+      if (p.m > kStreamRows) return InPasses<4>(p, b, scratch);
     }
     p.m == 1   ? Stream<1>(p, b, scratch)
     : p.m == 2 ? Stream<2>(p, b, scratch)
@@ -26,20 +40,28 @@ struct Streams {
                : Stream<4>(p, b, scratch);
   }
 
-  // With one or two rows of floats, signed codes have loops of their own, which spare the flip.
+  template <int M>
+  static void InPasses(const Problem& p, const Block& b, void* scratch) {
+    StreamDots<Isa, A, M, A::kInteger, true>(p, b, scratch).Run();
+  }
+
+  // Where codes may be widened in order, signed ones have loops of their own, without the flip.
   template <int M, bool kFlips = true>
   static void Stream(const Problem& p, const Block& b, void* scratch) {
     if constexpr (!A::kInteger && !A::kGrouped && M <= 2 && kFlips) {
       if (!p.is_unsigned) return Stream<M, false>(p, b, scratch);
     }
+    if constexpr (kTilesInOrder<A> && M > 2) {
+      if (p.transposed && !p.is_unsigned) return StreamDots<Isa, A, M, false>(p, b, scratch).Run();
+    }
     if (p.transposed) return StreamDots<Isa, A, M, kFlips>(p, b, scratch).Run();
     const StreamRows<Isa, A> rows(p, b, scratch);
     // Widening to floats takes too long to gain from more rows in narrow vectors.
-    if constexpr (!A::kGrouped && (A::kInteger || sizeof(typename A::Vec) == 64)) {
+    if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
       if (p.along) return rows.template Run<M, 2, kFlips || !InOrder<A>(2 * M), true>();
     }
     // Floats, narrow vectors and fewer rows gain little from this, or lose.
-    if constexpr (!A::kGrouped && A::kInteger && sizeof(typename A::Vec) == 64 && M > 2) {
+    if constexpr (!A::kGrouped && A::kInteger && kBytes == 64 && M > 2) {
       if (p.fetching.eight_rows) return rows.template Run<M, 2, kFlips>();
     }
     rows.template Run<M, 1, kFlips>();

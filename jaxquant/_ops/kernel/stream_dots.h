@@ -15,14 +15,15 @@ struct StreamDots : Operands<Isa, A> {
       Base::quad_shift_, Base::fetching_, Base::results_;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total;
+  static constexpr bool kTiled = kPasses ? !A::kInteger : kTilesInOrder<A> && M > 2;  // AddInOrder
   // Rows of the weight. A pass has as many sums as a tile, which is all that registers can hold.
-  static constexpr int kAtOnce = kPasses ? 6 * Isa::kTileVecs / M : M <= 2 ? 4 : 2;
-  static constexpr bool kNarrow = kPasses && kAtOnce < M;
+  static constexpr int kAtOnce = kPasses ? 6 * Isa::kTileVecs / M : M <= 2 || kTiled ? 4 : 2;
+  static constexpr bool kNarrow = kPasses && A::kInteger && kAtOnce < M;
 
   void Run() const {
     // Each vector of kAtOnce rows fetches its share of what comes next. Passes have enough to
     // multiply that fetching by pages gains nothing.
-    constexpr int kLines = CeilDiv(kAtOnce * kBytes, kPasses ? 128 : 64);
+    constexpr int kLines = CeilDiv(kAtOnce * kBytes, kPasses && A::kInteger ? 128 : 64);
     const int64_t passes = kPasses ? CeilDiv(rows_, M) : 1, pace = kAtOnce * kBytes / passes;
     const StreamDots d = *this;  // A local copy stays in registers across the stores.
     const int64_t whole = bytes_ / kBytes, converted = kAtOnce * groups_ + 32;  // With slack
@@ -52,6 +53,7 @@ struct StreamDots : Operands<Isa, A> {
         Total totals[kAtOnce][M] = {};
         auto accumulate = [&](int64_t v, int64_t valid, Ints lanes) __attribute__((always_inline)) {
           if constexpr (kNarrow) return d.AddNarrow(col, count, row, v, valid, flip, totals);
+          if constexpr (kTiled) return d.AddInOrder(col, count, row, v, valid, totals);
           JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
             const int64_t own = Min(r, count - 1);
             Vec planes[kPlanes];
@@ -88,7 +90,7 @@ struct StreamDots : Operands<Isa, A> {
         JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
           JQ_UNROLL for (int m = 0; m < M; ++m) {
             auto sum = SumLanes(totals[r][m]);
-            if constexpr (kRaised<A>) sum *= Load<float>(d.x_.Last(m));
+            if constexpr (kRaised<A> && !kPasses) sum *= Load<float>(d.x_.Last(m));
             if (r < count) Store(d.results_.At(row + m) + col + r, sum);
           }
         }
@@ -107,6 +109,22 @@ struct StreamDots : Operands<Isa, A> {
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const Vec x = Load<Vec>(x_.Planes(row + m) + v * kLanes);
       JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] = A::Mac(totals[r][m], w[r], x);
+    }
+  }
+
+  // One vector of bytes from each row of the weight, a quarter at a time.
+  JQ_INLINE void AddInOrder(int64_t col, int64_t count, int64_t row, int64_t v, int64_t valid,
+                            Total totals[kAtOnce][M]) const {
+    JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
+      Vec w[kAtOnce];
+      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
+        w[r] = WidenInOrder<Isa, A, kFlips>(w_ + (col + Min(r, count - 1)) * w_stride_ + v * kBytes,
+                                            p, valid);
+      }
+      JQ_UNROLL for (int m = 0; m < M; ++m) {
+        const Vec x = Load<Vec>(x_.Planes(row + m) + (v * kPlanes + p) * kLanes);
+        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] = Isa::Fma(totals[r][m], w[r], x);
+      }
     }
   }
 

@@ -150,9 +150,8 @@ struct Unpacker : Operands<Isa, A> {
   }
 
   // `at` is where the panel has these quads' scales and zero points.
-  static JQ_INLINE void Place(const A& arithmetic, Ints quads, Vec* to, const Panel& panel,
-                              int64_t at) {
-    Vec planes[kPlanes];
+  static JQ_INLINE void Decode(const A& arithmetic, Ints quads, const Panel& panel, int64_t at,
+                               Vec planes[kPlanes]) {
     arithmetic.Spread(quads, planes);
     if constexpr (A::kGrouped) {
       const Ints zero = panel.zeros[at];
@@ -165,6 +164,12 @@ struct Unpacker : Operands<Isa, A> {
         }
       }
     }
+  }
+
+  static JQ_INLINE void Place(const A& arithmetic, Ints quads, Vec* to, const Panel& panel,
+                              int64_t at) {
+    Vec planes[kPlanes];
+    Decode(arithmetic, quads, panel, at, planes);
     JQ_UNROLL for (int p = 0; p < kPlanes; ++p) to[p * kTileVecs] = planes[p];
   }
 
