@@ -1,4 +1,4 @@
-// The first pass over a whole panel of a (k, n) weight, which unpacks the panel as it multiplies.
+// The first pass over a whole panel of the weight, which unpacks the panel as it multiplies.
 //
 // The unpacking then hides behind the multiplications. The sums are those of Unpack and Tiles.
 #pragma once
@@ -12,7 +12,7 @@ template <class Isa, class A>
 struct PackingPasses : Passes<Isa, A> {
   using Base = Passes<Isa, A>;
   using Base::arithmetic_, Base::w_, Base::w_stride_, Base::span_, Base::fetching_;
-  using Base::Base, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTurn;
+  using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTurn;
   using typename Base::Ints, typename Base::Vec, typename Base::Panel, typename Base::Work,
       typename Base::Ahead;
   // Each takes 32 registers, and floats also a multiplication that splats x from memory.
@@ -21,7 +21,25 @@ struct PackingPasses : Passes<Isa, A> {
   // The most rows of x in this pass. A block of bytes that is not streamed has more.
   static constexpr int kPackingRows = kPacksFloats ? Base::kTileRows : kStreamRows;
   static_assert(!A::kSplit || kPackingRows == Base::kTileRows);
+  // For floats, a panel of an (n, k) weight must be one strip of this depth.
+  static constexpr int kTurnedQuads = 16;
 
+  // x has `rows` rows in all. This is one of `fetchers` passes that fetch, unless that is 0.
+  JQ_INLINE void PackingPass(int64_t rows, const Work& work, const Panel& panel, int64_t fetchers,
+                             Ahead& next) const {
+    if constexpr (kPacksFloats) {
+      this->transposed_ ? PackFloatsFor<true>(rows, work, panel, next)
+                        : PackFloatsFor<false>(rows, work, panel, next);
+    } else if constexpr (kPacksBytes) {
+      if constexpr (!A::kSplit) {
+        if (!fetchers) return PackBytes<kNone>(work, panel, next);
+      }
+      fetchers == 2 ? PackBytes<kAll>(work, panel, next) : PackBytes<kSome>(work, panel, next);
+    }
+  }
+
+ private:
+  // For a (k, n) weight.
   template <Turns kTurns>
   JQ_OUTLINE void PackBytes(Work work, const Panel& panel, Ahead& next) const {
     Ahead ahead = next;
@@ -45,24 +63,39 @@ struct PackingPasses : Passes<Isa, A> {
     next = ahead;
   }
 
+  template <bool kTransposed>
+  JQ_INLINE void PackFloatsFor(int64_t rows, const Work& work, const Panel& panel,
+                               Ahead& next) const {
+    static_assert(kStreamRows == 4 && kPackingRows == 6);
+    if (rows == 5) return PackFloats<5, true, kTransposed>(work, panel, next);
+    if (rows == 6) return PackFloats<6, true, kTransposed>(work, panel, next);
+    PackFloats<6, false, kTransposed>(work, panel, next);
+  }
+
   // One vector of quads is decoded at a time, since the planes of all four would not fit beside
   // the sums. With kAlone no other pass follows, so they are not stored.
-  template <int M, bool kAlone>
+  template <int M, bool kAlone, bool kTransposed>
   JQ_OUTLINE void PackFloats(Work work, const Panel panel, Ahead& next) const {
-    if constexpr (A::kGrouped) Base::template LoadParameters<true>(panel);
+    Base::UnpackParameters(panel, true);
+    [[maybe_unused]] Ints turned[kTurnedQuads][4];
+    if constexpr (kTransposed) Turn(panel, turned);
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
     const int64_t stride = w_stride_, lead = Lead();
     const int shift = __builtin_ctzll(span_);
-    const uint8_t* corner = Corner(panel);
+    const uint8_t* corner = kTransposed ? w_ : Corner(panel);
     int64_t at = 0;
     do {
       const uint8_t* w = corner;
       Vec sums[M][4] = {};
       for (int64_t q = 0; q < panel.quads; ++q) {
         Ints quads[4];
-        ReadQuads(w, stride, lead, quads);
-        if constexpr (A::kGrouped) Base::Unscramble(quads);
+        if constexpr (kTransposed) {
+          JQ_UNROLL for (int j = 0; j < 4; ++j) quads[j] = turned[q][j];
+        } else {
+          ReadQuads(w, stride, lead, quads);
+          if constexpr (A::kGrouped) Base::Unscramble(quads);
+        }
         JQ_UNROLL for (int turn = 0; turn < kPlanes / kTurn; ++turn) {
           Base::template Fetch<kAlone ? Base::kLoneTurns : kAll>(ahead, work);
         }
@@ -86,9 +119,15 @@ struct PackingPasses : Passes<Isa, A> {
     next = ahead;
   }
 
- private:
   JQ_INLINE const uint8_t* Corner(const Panel& panel) const {
     return w_ + 4 * panel.first * w_stride_ + panel.col;
+  }
+
+  JQ_OUTLINE void Turn(const Panel& panel, Ints (&turned)[kTurnedQuads][4]) const {
+    for (int j = 0; j < 4; ++j) {
+      const uint8_t* w = w_ + (panel.col + j * kLanes) * w_stride_ + 4 * panel.first;
+      Base::Transpose(w, w_stride_, kTurnedQuads, [&](int q, Ints quads) { turned[q][j] = quads; });
+    }
   }
 
   // These rows stall a core even when its second cache holds them. Intel's does best to fetch

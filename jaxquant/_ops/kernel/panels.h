@@ -61,6 +61,7 @@ struct Panels : PackingPasses<Isa, A> {
       const bool deep = cols_ >= (rows_ > 3 * kTileRows ? kRunBytes : 1024);
       return {deep ? 64 : 16, kRunBytes / kLanes, 1, deep};
     }
+    static_assert(!kPacksFloats || Max(16, kStripSteps / kPlanes) == Base::kTurnedQuads);
     if (transposed_) return {Max(16, kStripSteps / kPlanes), 4};
     if (FetchesAfterPacking()) return {32, 12};  // Otherwise depth gains nothing.
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
@@ -128,7 +129,7 @@ struct Panels : PackingPasses<Isa, A> {
       }
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
-      const bool fused = (kPacksBytes || kPacksFloats) && few && whole && !transposed_;
+      const bool fused = few && whole && (kPacksFloats || (kPacksBytes && !transposed_));
       if (!fused) Unpack(panel, whole);
       // With many rows, what the first passes fetched would be evicted by the rest.
       const int64_t fetching = few ? fused && FetchesAfterPacking() : Max(passes - fetchers, 0);
@@ -155,7 +156,7 @@ struct Panels : PackingPasses<Isa, A> {
             own + panel.col / kLanes / kTileVecs * strip,
             fresh};
         if (packs) {
-          PackingPass(work, panel, fetching ? 0 : fetchers, next);
+          Base::PackingPass(rows_, work, panel, fetching ? 0 : fetchers, next);
         } else if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
         } else if (runs) {
@@ -210,23 +211,6 @@ struct Panels : PackingPasses<Isa, A> {
         }
         w += 4 / kTileVecs * strip, totals += 4 / kTileVecs * tile;
       }
-    }
-  }
-
-  // The pass that unpacks. It is one of `fetchers` passes that fetch, unless that is 0.
-  JQ_INLINE void PackingPass(const Work& work, const Panel& panel, int64_t fetchers,
-                             Ahead& next) const {
-    if constexpr (kPacksFloats) {
-      static_assert(kStreamRows + 2 == kPackingRows && kMostFetchers == 2);
-      if (rows_ > kPackingRows) return Base::template PackFloats<6, false>(work, panel, next);
-      if (rows_ == kPackingRows) return Base::template PackFloats<6, true>(work, panel, next);
-      Base::template PackFloats<5, true>(work, panel, next);
-    } else if constexpr (kPacksBytes) {
-      if constexpr (!A::kSplit) {
-        if (!fetchers) return Base::template PackBytes<kNone>(work, panel, next);
-      }
-      if (fetchers == 2) return Base::template PackBytes<kAll>(work, panel, next);
-      Base::template PackBytes<kSome>(work, panel, next);
     }
   }
 };

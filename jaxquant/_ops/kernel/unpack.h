@@ -34,15 +34,16 @@ struct Unpacker : Operands<Isa, A> {
   };
 
   void Unpack(const Panel& panel, bool whole) const {
-    if (transposed_) {
-      if constexpr (A::kGrouped) {
-        const bool inside = (n_ - col_ - panel.col - panel.vecs * kLanes) * groups_ >= 16;
-        inside ? LoadTransposedParameters<true>(panel) : LoadTransposedParameters<false>(panel);
-      }
-      return PackTransposed(panel);
+    UnpackParameters(panel, whole);
+    transposed_ ? PackTransposed(panel) : whole ? Pack<true>(panel) : Pack<false>(panel);
+  }
+
+  JQ_INLINE void UnpackParameters(const Panel& panel, bool whole) const {
+    if constexpr (A::kGrouped) {
+      if (!transposed_) return whole ? LoadParameters<true>(panel) : LoadParameters<false>(panel);
+      const bool inside = (n_ - col_ - panel.col - panel.vecs * kLanes) * groups_ >= 16;
+      inside ? LoadTransposedParameters<true>(panel) : LoadTransposedParameters<false>(panel);
     }
-    if constexpr (A::kGrouped) whole ? LoadParameters<true>(panel) : LoadParameters<false>(panel);
-    whole ? Pack<true>(panel) : Pack<false>(panel);
   }
 
   // Writes a row of the block, given its total for each vector of the panels.
