@@ -39,6 +39,16 @@ JQ_INLINE typename Isa::Floats ToFloats(typename Isa::Ints v) {
   return __builtin_convertvector((typename Isa::Signed)v, typename Isa::Floats);
 }
 
+// An arithmetic's Mac, for a tile whose sums fill the registers.
+template <class Isa, class A, class Vec>
+JQ_INLINE Vec TileMac(Vec sum, Vec w, Vec x) {
+  if constexpr (A::kInteger) {
+    return A::Mac(sum, w, x);
+  } else {
+    return Isa::Fma(sum, w, x);
+  }
+}
+
 template <class Isa, int kCodesInQuad, bool kHasGroups>
 struct FloatBase {
   using X = float;

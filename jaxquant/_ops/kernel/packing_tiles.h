@@ -11,7 +11,8 @@ namespace {
 template <class Isa, class A>
 struct PackingPasses : Passes<Isa, A> {
   using Base = Passes<Isa, A>;
-  using Base::arithmetic_, Base::w_, Base::w_stride_, Base::span_, Base::fetching_;
+  using Base::arithmetic_, Base::w_, Base::rows_, Base::w_stride_, Base::transposed_, Base::span_,
+      Base::fetching_;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTurn;
   using typename Base::Ints, typename Base::Vec, typename Base::Panel, typename Base::Work,
       typename Base::Ahead;
@@ -24,12 +25,12 @@ struct PackingPasses : Passes<Isa, A> {
   // For floats, a panel of an (n, k) weight must be one strip of this depth.
   static constexpr int kTurnedQuads = 16;
 
-  // x has `rows` rows in all. This is one of `fetchers` passes that fetch, unless that is 0.
-  JQ_INLINE void PackingPass(int64_t rows, const Work& work, const Panel& panel, int64_t fetchers,
+  // This is one of `fetchers` passes that fetch, unless that is 0.
+  JQ_INLINE void PackingPass(const Work& work, const Panel& panel, int64_t fetchers,
                              Ahead& next) const {
     if constexpr (kPacksFloats) {
-      this->transposed_ ? PackFloatsFor<true>(rows, work, panel, next)
-                        : PackFloatsFor<false>(rows, work, panel, next);
+      transposed_ ? PackFloatsFor<true>(work, panel, next)
+                  : PackFloatsFor<false>(work, panel, next);
     } else if constexpr (kPacksBytes) {
       if constexpr (!A::kSplit) {
         if (!fetchers) return PackBytes<kNone>(work, panel, next);
@@ -45,7 +46,7 @@ struct PackingPasses : Passes<Isa, A> {
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
     const int64_t stride = w_stride_, lead = Lead();
-    const uint8_t* corner = Corner(panel);
+    const uint8_t* corner = Corner<false>(panel);
     do {
       const uint8_t* w = corner;
       const auto pack = [&](int64_t s) __attribute__((always_inline)) {
@@ -64,11 +65,10 @@ struct PackingPasses : Passes<Isa, A> {
   }
 
   template <bool kTransposed>
-  JQ_INLINE void PackFloatsFor(int64_t rows, const Work& work, const Panel& panel,
-                               Ahead& next) const {
+  JQ_INLINE void PackFloatsFor(const Work& work, const Panel& panel, Ahead& next) const {
     static_assert(kStreamRows == 4 && kPackingRows == 6);
-    if (rows == 5) return PackFloats<5, true, kTransposed>(work, panel, next);
-    if (rows == 6) return PackFloats<6, true, kTransposed>(work, panel, next);
+    if (rows_ == 5) return PackFloats<5, true, kTransposed>(work, panel, next);
+    if (rows_ == 6) return PackFloats<6, true, kTransposed>(work, panel, next);
     PackFloats<6, false, kTransposed>(work, panel, next);
   }
 
@@ -83,7 +83,7 @@ struct PackingPasses : Passes<Isa, A> {
     const A arithmetic = arithmetic_;
     const int64_t stride = w_stride_, lead = Lead();
     const int shift = __builtin_ctzll(span_);
-    const uint8_t* corner = kTransposed ? w_ : Corner(panel);
+    const uint8_t* corner = Corner<kTransposed>(panel);
     int64_t at = 0;
     do {
       const uint8_t* w = corner;
@@ -119,13 +119,15 @@ struct PackingPasses : Passes<Isa, A> {
     next = ahead;
   }
 
+  template <bool kTransposed>
   JQ_INLINE const uint8_t* Corner(const Panel& panel) const {
-    return w_ + 4 * panel.first * w_stride_ + panel.col;
+    const int64_t k = 4 * panel.first;
+    return w_ + (kTransposed ? panel.col * w_stride_ + k : k * w_stride_ + panel.col);
   }
 
   JQ_OUTLINE void Turn(const Panel& panel, Ints (&turned)[kTurnedQuads][4]) const {
     for (int j = 0; j < 4; ++j) {
-      const uint8_t* w = w_ + (panel.col + j * kLanes) * w_stride_ + 4 * panel.first;
+      const uint8_t* w = Corner<true>(panel) + j * kLanes * w_stride_;
       Base::Transpose(w, w_stride_, kTurnedQuads, [&](int q, Ints quads) { turned[q][j] = quads; });
     }
   }

@@ -14,8 +14,8 @@ struct Panels : PackingPasses<Isa, A> {
       Base::opens_, Base::closes_, Base::goes_on_, Base::fetching_, Base::Splat, Base::Unpack,
       Base::Beside, Base::PlainTiles;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes, Base::kTileVecs, Base::kTileRows,
-      Base::kTurn, Base::kTurnBytes, Base::kPace, Base::kLoneTurns, Base::kPacksBytes,
-      Base::kPacksFloats, Base::kPackingRows;
+      Base::kTurnBytes, Base::kPace, Base::kLoneTurns, Base::kPacksBytes, Base::kPacksFloats,
+      Base::kPackingRows;
   using typename Base::Ints, typename Base::Floats, typename Base::Vec, typename Base::Total,
       typename Base::Panel, typename Base::Work, typename Base::Ahead;
   static constexpr bool kHasRuns = A::kSplit && !kPacksBytes;
@@ -156,7 +156,7 @@ struct Panels : PackingPasses<Isa, A> {
             own + panel.col / kLanes / kTileVecs * strip,
             fresh};
         if (packs) {
-          Base::PackingPass(rows_, work, panel, fetching ? 0 : fetchers, next);
+          Base::PackingPass(work, panel, fetching ? 0 : fetchers, next);
         } else if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
         } else if (runs) {

@@ -106,10 +106,7 @@ struct StreamDots : Operands<Isa, A> {
     JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) {
       w[r] = LoadUpTo<Ints>(w_ + (col + Min(r, count - 1)) * w_stride_ + v * kBytes, valid) ^ flip;
     }
-    JQ_UNROLL for (int m = 0; m < M; ++m) {
-      const Vec x = Load<Vec>(x_.Planes(row + m) + v * kLanes);
-      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] = A::Mac(totals[r][m], w[r], x);
-    }
+    AddTile(w, row, v, totals);
   }
 
   // One vector of bytes from each row of the weight, a quarter at a time.
@@ -121,10 +118,17 @@ struct StreamDots : Operands<Isa, A> {
         w[r] = WidenInOrder<Isa, A, kFlips>(w_ + (col + Min(r, count - 1)) * w_stride_ + v * kBytes,
                                             p, valid);
       }
-      JQ_UNROLL for (int m = 0; m < M; ++m) {
-        const Vec x = Load<Vec>(x_.Planes(row + m) + (v * kPlanes + p) * kLanes);
-        JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] = Isa::Fma(totals[r][m], w[r], x);
-      }
+      AddTile(w, row, v * kPlanes + p, totals);
+    }
+  }
+
+  // A vector from each row of the weight, times vector `at` of M rows of x.
+  JQ_INLINE void AddTile(const Vec w[kAtOnce], int64_t row, int64_t at,
+                         Total totals[kAtOnce][M]) const {
+    JQ_UNROLL for (int m = 0; m < M; ++m) {
+      const Vec x = Load<Vec>(x_.Planes(row + m) + at * kLanes);
+      JQ_UNROLL for (int r = 0; r < kAtOnce; ++r) totals[r][m] =
+          TileMac<Isa, A>(totals[r][m], w[r], x);
     }
   }
 

@@ -131,13 +131,7 @@ struct Passes : Unpacker<Isa, A> {
   template <int V>
   static JQ_INLINE void Step(const Work& work, int m, int64_t s, Vec sums[V]) {
     const Vec x = Splat(work.x + m * work.x_stride + s), *w = work.strip + s * kTileVecs;
-    JQ_UNROLL for (int j = 0; j < V; ++j) {
-      if constexpr (A::kInteger) {
-        sums[j] = A::Mac(sums[j], w[j], x);
-      } else {
-        sums[j] = Isa::Fma(sums[j], w[j], x);
-      }
-    }
+    JQ_UNROLL for (int j = 0; j < V; ++j) sums[j] = TileMac<Isa, A>(sums[j], w[j], x);
   }
 
   // See split.h.
