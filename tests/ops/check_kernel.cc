@@ -62,10 +62,12 @@ static void Multiply(const Problem& p, int64_t batch, int most_threads,
 
 static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nibbles, bool integer,
                       std::optional<Fetching> fetching, int threads,
-                      std::optional<bool> plain_and_unsigned = {}) {
+                      std::optional<bool> plain_and_unsigned = {},
+                      std::optional<size_t> peak = {}) {
   const int64_t batch = 1 + (chance() % 8 == 0), bytes = nibbles ? (k + 1) / 2 : k;
   // A peaked x has a few runs of codes at the limits of a 16-bit sum, and meets extreme weights.
-  const bool extreme = chance() % 4 == 0, peaked = chance() % 2;
+  // Given a `peak`, its first tile also starts with that many of the lowest code.
+  const bool extreme = chance() % 4 == 0, peaked = chance() % 2 || peak;
   Problem p{};
   p.m = m, p.k = k, p.n = n, p.transposed = transposed, p.integer = integer;
   p.shares_x = chance() % 2;
@@ -91,6 +93,7 @@ static int CountWrong(int64_t m, int64_t k, int64_t n, bool transposed, bool nib
       const int sizes[] = {0, 0, 1, 2, 63, 64, 65, 126, 127, -lowest};
       x[i] = limits ? std::min(sizes[chance() % 10] * (chance() % 2 ? 1 : -1), 127) : x[i] * 3 / 8;
     }
+    if (i / k < kPreparedRows && i % k < peak.value_or(0)) x[i] = lowest;
     Put(stored_x, p.x_type, x[i]);
   }
   std::vector<uint8_t> w(batch * bytes * n);
@@ -181,7 +184,8 @@ static int CountChanged(int64_t m, int64_t k, int64_t n, bool nibbles, bool inte
   std::vector<float> x(m * k), scales(p.groups * n), alone(m * n), shared(m * n);
   std::vector<uint8_t> w((nibbles ? (k + 1) / 2 : k) * n);
   const float levels[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-  for (float& value : x) value = chance() / 7e9f;
+  // Few are large, so SplitBytes takes them.
+  for (float& value : x) value = chance() / 7e9f / (chance() % 32 ? 3 : 1);
   for (float& value : scales) value = chance() / 7e9f;
   for (uint8_t& byte : w) byte = chance();
   p.x = x.data(), p.w = w.data();
@@ -259,6 +263,19 @@ int main(int, char** arguments) {
   check(3, 21, 4211, kZen3), check(4, 13, 8263, kZen3, 1), check(1, 11, 8263, kZen3, 1);
   check(101, 1063, 37, kZen3, 1);                             // Many rows have deeper panels.
   check(1, 13, 8192, kZen1, 1), check(4, 9, 8263, kZen1, 1);  // Its streams are wide too.
+  // SplitBytes needs no panel for a few tiles, if the weight's sides are round enough.
+  const auto check_split = [&](int64_t m, int64_t k, int64_t n, bool transposed, size_t peak = 0) {
+    for (int is_unsigned = 0; integer && is_unsigned < 2; ++is_unsigned, ++products) {
+      wrong +=
+          CountWrong(m, k, n, transposed, false, true, kZen3, 1 + is_unsigned, is_unsigned, peak);
+    }
+  };
+  for (int m : {5, 6, 7, 8, 16}) check_split(m, 1536, 7 * m + 1, true);
+  check_split(24, 4224, 33, true), check_split(5, 512, 1091, true);
+  check_split(16, 32768, 3, true, 4096);  // As many rests as the scratch memory holds
+  for (int m : {9, 10, 11, 32}) check_split(m, 264 + 8 * m, 320, false);
+  check_split(12, 8, 64, false), check_split(12, 72, 4096, false), check_split(13, 40, 288, false);
+  check_split(32, 1024, 64, false, 256);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
@@ -277,6 +294,7 @@ int main(int, char** arguments) {
     wrong += CountChanged(3, 293, 4201, nibbles, integer, kZen4, true);
     wrong += CountChanged(7, 1031, 1091, nibbles, integer, kIntel, true);
     wrong += CountChanged(9, 523, 2111, nibbles, integer, kZen3, true);
+    wrong += CountChanged(9, 776, 2112, nibbles, integer, kZen3, true);
     wrong += CountChanged(12, 523, 1091, nibbles, integer, kZen4, true);
   }
   if (amx) {

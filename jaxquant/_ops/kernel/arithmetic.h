@@ -39,6 +39,16 @@ JQ_INLINE typename Isa::Floats ToFloats(typename Isa::Ints v) {
   return __builtin_convertvector((typename Isa::Signed)v, typename Isa::Floats);
 }
 
+// Adds up a vector's 16-byte parts.
+template <class Vec>
+JQ_INLINE auto SumFours(Vec v) {
+  typedef decltype(+v[0]) Four __attribute__((vector_size(16)));
+  const char* parts = reinterpret_cast<const char*>(&v);
+  Four sum = Load<Four>(parts);
+  JQ_UNROLL for (size_t i = 16; i < sizeof v; i += 16) sum += Load<Four>(parts + i);
+  return sum;
+}
+
 // An arithmetic's Mac, for a tile whose sums fill the registers.
 template <class Isa, class A, class Vec>
 JQ_INLINE Vec TileMac(Vec sum, Vec w, Vec x) {

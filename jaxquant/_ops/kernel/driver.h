@@ -2,6 +2,8 @@
 #pragma once
 
 #include "panels.h"
+#include "split_dots.h"
+#include "split_rows.h"
 #include "stream.h"
 
 namespace jaxquant {
@@ -33,7 +35,10 @@ template <class Isa, bool kInteger>
 void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa, kInteger>(p, [&](auto a) {
     using A = decltype(a);
-    if constexpr (!A::kSplit) {
+    if constexpr (A::kSplit) {
+      if (IsSplitInDots<Isa>(p)) return SplitDots<Isa>(p, b, scratch).Run();
+      if (SplitRows<Isa>::Takes(p)) return SplitRows<Isa>(p, b, scratch).Run();
+    } else {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>::Run(p, b, scratch);
     }
     Panels<Isa, A>(p, b, scratch).Run(p.few);

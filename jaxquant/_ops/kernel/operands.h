@@ -68,10 +68,9 @@ class Rows {
     const int64_t count = Min(kPreparedRows, p.m - first);
     for (int64_t i = 0; i < count; ++i) PrepareRow(p, first + i, scratch);
     if constexpr (A::kSplit) {
-      static_assert(kDepthUnit / kCodes % Meeting<Isa>::kQuads == 0);
+      const auto split = IsSplitInDots<Isa>(p) ? SplitTile<Isa, true> : SplitTile<Isa, false>;
       Rest* rests = Rests(first);
-      return SplitTile<Isa>(Planes(first), count, stride_, quads_, A(p).flip, Masks(first), rests) -
-             rests;
+      return split(Planes(first), count, stride_, quads_, A(p).flip, Masks(first), rests) - rests;
     }
     return 0;
   }

@@ -196,12 +196,9 @@ struct Panels : PackingPasses<Isa, A> {
   JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, const Work& work) const {
     const int64_t strip = work.strip_size, tile = work.totals_size;
     const A arithmetic = arithmetic_;
-    constexpr int64_t kUnordered = Meeting<Isa>::kQuads;
-    const int64_t end = CeilDiv(panel.first + panel.quads, kUnordered) * kUnordered;
-    while (rests->quad < (panel.first & -kUnordered)) ++rests;
-    for (const Rest* rest = rests; rest->quad < end; ++rest) {
+    while (rests->quad < panel.first) ++rests;
+    for (const Rest* rest = rests; rest->quad < panel.first + panel.quads; ++rest) {
       const int64_t step = rest->quad - panel.first;
-      if (step < 0 || step >= panel.quads) continue;
       const Vec x = Splat(&rest->codes), *w = panel.planes + step * kTileVecs;
       Total* totals = work.totals + rest->row * kTileVecs;
       for (int64_t v = 0; v < panel.vecs; v += 4) {

@@ -165,10 +165,7 @@ struct StreamDots : Operands<Isa, A> {
   }
 
   static JQ_INLINE auto SumLanes(Total v) {
-    typedef decltype(+v[0]) Four __attribute__((vector_size(16)));
-    const char* lanes = reinterpret_cast<const char*>(&v);
-    Four sum = Load<Four>(lanes);
-    JQ_UNROLL for (int i = 16; i < kBytes; i += 16) sum += Load<Four>(lanes + i);
+    const auto sum = SumFours(v);
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
   }
 };

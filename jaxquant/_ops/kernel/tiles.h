@@ -144,14 +144,7 @@ struct Passes : Unpacker<Isa, A> {
     }
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const uint32_t* x = work.x + m * work.x_stride + s;
-      if constexpr (V == 2 && kTileVecs == 2) {
-        Isa::AddPairs(sums[m], w, x);
-      } else {
-        const Vec first = Splat(x), second = Splat(x + 1);
-        JQ_UNROLL for (int j = 0; j < V; ++j) {
-          sums[m][j] = Isa::AddPair(sums[m][j], w[0][j], first, w[1][j], second);
-        }
-      }
+      Isa::AddPairs(sums[m], w, Splat(x), Splat(x + 1));
     }
   }
 };

@@ -39,27 +39,42 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
-  // Two steps of it, with one widening.
-  static JQ_INLINE Ints AddPair(Ints sum, Ints w0, Ints x0, Ints w1, Ints x1) {
+  // Two steps of it with one widening, for V vectors of the weight.
+  template <int V>
+  static JQ_INLINE void AddPairs(Ints sums[V], const Ints w[2][V], Ints x0, Ints x1) {
     Ints a, b;
-    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
-        "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sum), "=&v"(a), "=&v"(b)
-        : "v"(w0), "v"(x0), "v"(w1), "v"(x1), "v"(kOnes));
-    return sum;
+    if constexpr (V == 2 && Vectors::kTileVecs == 2) {
+      // In the order and the few registers that suit Zen 3.
+      asm("vpmaddubsw %3, %6, %2\n\tvpmaddubsw %5, %8, %4\n\t"
+          "vpmaddubsw %3, %7, %3\n\tvpmaddubsw %5, %9, %5\n\t"
+          "vpaddw %4, %2, %2\n\tvpaddw %5, %3, %3\n\t"
+          "vpmaddwd %10, %2, %2\n\tvpmaddwd %10, %3, %3\n\t"
+          "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+          : "+v"(sums[0]), "+v"(sums[1]), "=&v"(a), "+v"(x0), "=&v"(b), "+v"(x1)
+          : "v"(w[0][0]), "v"(w[0][1]), "v"(w[1][0]), "v"(w[1][1]), "m"(kOnes));
+    } else {
+      JQ_UNROLL for (int j = 0; j < V; ++j) {
+        asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
+            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sums[j]), "=&v"(a), "=&v"(b)
+            : "v"(w[0][j]), "v"(x0), "v"(w[1][j]), "v"(x1), "v"(kOnes));
+      }
+    }
   }
 
-  // The same for two vectors of columns, in the order and the few registers that suit Zen 3.
-  static JQ_INLINE void AddPairs(Ints sums[2], const Ints w[2][2], const uint32_t x[2]) {
-    Ints a, b, c, d;
-    asm("vpbroadcastd %10, %3\n\tvpbroadcastd %11, %5\n\t"
-        "vpmaddubsw %3, %6, %2\n\tvpmaddubsw %5, %8, %4\n\t"
-        "vpmaddubsw %3, %7, %3\n\tvpmaddubsw %5, %9, %5\n\t"
-        "vpaddw %4, %2, %2\n\tvpaddw %5, %3, %3\n\t"
-        "vpmaddwd %12, %2, %2\n\tvpmaddwd %12, %3, %3\n\t"
-        "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(a), "=&v"(b), "=&v"(c), "=&v"(d)
-        : "v"(w[0][0]), "v"(w[0][1]), "v"(w[1][0]), "v"(w[1][1]), "m"(x[0]), "m"(x[1]), "m"(kOnes));
+  // The same for sums that lie in memory.
+  static JQ_INLINE void AddPairsInPlace(Ints sums[4], const Ints w[2][4], Ints x0, Ints x1) {
+    JQ_UNROLL for (int j = 0; j < 4; j += 2) {
+      Ints a, b, c, d;
+      asm("vpmaddubsw %10, %6, %2\n\tvpmaddubsw %11, %8, %3\n\t"
+          "vpmaddubsw %10, %7, %4\n\tvpmaddubsw %11, %9, %5\n\t"
+          "vpaddw %3, %2, %2\n\tvpaddw %5, %4, %4\n\t"
+          "vpmaddwd %12, %2, %2\n\tvpmaddwd %12, %4, %4\n\t"
+          "vpaddd %0, %2, %2\n\tvpaddd %1, %4, %4\n\tvmovaps %2, %0\n\tvmovaps %4, %1"
+          : "+m"(sums[j]), "+m"(sums[j + 1]), "=&v"(a), "=&v"(b), "=&v"(c), "=&v"(d)
+          : "v"(w[0][j]), "v"(w[0][j + 1]), "v"(w[1][j]), "v"(w[1][j + 1]), "v"(x0), "v"(x1),
+            "m"(kOnes));
+    }
   }
 
   // Bytes of at most 30 cannot saturate. A lane holds two 16-bit sums, which may wrap on the way.
