@@ -274,7 +274,8 @@ int main(int, char** arguments) {
   check_split(24, 4224, 33, true), check_split(5, 512, 1091, true);
   check_split(16, 32768, 3, true, 4096);  // As many rests as the scratch memory holds
   for (int m : {9, 10, 11, 32}) check_split(m, 264 + 8 * m, 320, false);
-  check_split(12, 8, 64, false), check_split(12, 72, 4096, false), check_split(13, 40, 288, false);
+  check_split(16, 136, 32, false), check_split(12, 72, 4096, false),
+      check_split(13, 40, 288, false);
   check_split(32, 1024, 64, false, 256);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);

@@ -22,6 +22,7 @@ CHECKED = [*SANITIZERS, "-Og", "-Dalways_inline=unused", "--param=ira-max-confli
 QEMU = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
+NEON = ["-march=armv8.2-a+dotprod"]
 
 
 def needs(feature, *flags):
@@ -78,7 +79,7 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(case, harness, tmp_pat
         compiler, runner = "aarch64-linux-gnu-g++", QEMU
         if not (shutil.which(compiler) and shutil.which(runner[0])):
             pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
-        flags = ["-march=armv8.2-a+dotprod"]
+        flags = NEON
         env = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]}
     else:
         compiler, runner, flags, env = "g++", [], x86_flags(name, emulated), None
@@ -88,6 +89,23 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(case, harness, tmp_pat
     done = subprocess.run([*runner, program, name], capture_output=True, text=True, env=env)
     products = 800 if name == "amx" else 992 if "floats" in name else 988
     assert (done.stdout, done.stderr) == (f"0 wrong sums in {products} products\n", "")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", KERNELS)
+def test_clang_accepts_each_kernel(name):
+    """It builds them on macOS, and checks more of an unused template than GCC does."""
+    if not shutil.which("clang++"):
+        pytest.skip("needs clang++")
+    if not name.startswith("neon"):
+        flags = [*AVX2, *AVX512, "-mavx512vnni", "-mavxvnni", "-DJQ_AMX"]
+    elif shutil.which("aarch64-linux-gnu-g++"):
+        flags = ["--target=aarch64-linux-gnu", *NEON]
+    else:
+        pytest.skip("needs the headers of g++-aarch64-linux-gnu")
+    command = ["clang++", *COMMON, *flags, "-fsyntax-only", FOLDER / f"{name}.cc"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def output_of(source, tmp_path):

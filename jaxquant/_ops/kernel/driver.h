@@ -36,8 +36,8 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa, kInteger>(p, [&](auto a) {
     using A = decltype(a);
     if constexpr (A::kSplit) {
-      if (IsSplitInDots<Isa>(p)) return SplitDots<Isa>(p, b, scratch).Run();
-      if (SplitRows<Isa>::Takes(p)) return SplitRows<Isa>(p, b, scratch).Run();
+      if (IsSplitInDots<Isa>(p)) return SplitDots<Isa, A>(p, b, scratch).Run();
+      if (SplitRows<Isa, A>::Takes(p)) return SplitRows<Isa, A>(p, b, scratch).Run();
     } else {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>::Run(p, b, scratch);
     }

@@ -6,9 +6,8 @@
 namespace jaxquant {
 namespace {
 
-template <class Isa>
-struct SplitDots : Operands<Isa, SplitBytes<Isa>> {
-  using A = SplitBytes<Isa>;
+template <class Isa, class A>
+struct SplitDots : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
       Base::w_stride_, Base::results_, Base::Splat;
@@ -16,7 +15,7 @@ struct SplitDots : Operands<Isa, SplitBytes<Isa>> {
   using typename Base::Ints;
   // A tile of x stays in the first cache, up to kMostQuads of it, while it meets kCols columns.
   static constexpr int kCols = 32, kVecs = kCols / kLanes, kAtOnce = Isa::kTileVecs;
-  static constexpr int64_t kTurnQuads = kDepthUnit / 4, kMostQuads = 1024;
+  static constexpr int64_t kTurn = kDepthUnit / 4, kMostQuads = 1024;
   static_assert(kMostQuads * kPreparedRows * kMostRestsOfQuad * kCols * 4 <= kScratchBytes);
 
   // Where a tile of x meets kCols columns.
@@ -27,7 +26,7 @@ struct SplitDots : Operands<Isa, SplitBytes<Isa>> {
   };
 
   void Run() const {
-    const int64_t depth = RoundUp(CeilDiv(end_, CeilDiv(end_, kMostQuads)), kTurnQuads);
+    const int64_t depth = RoundUp(CeilDiv(end_, CeilDiv(end_, kMostQuads)), kTurn);
     for (int64_t col = 0; col < cols_; col += kCols) {
       uintptr_t ahead = Address(w_) + (col + kCols) * w_stride_;
       for (int64_t row = 0; row < rows_; row += kPreparedRows) {
@@ -68,8 +67,9 @@ struct SplitDots : Operands<Isa, SplitBytes<Isa>> {
     for (const Rest* rest = work.rests; rest < end; ++rest, met += kVecs) {
       const Ints x = Splat(&rest->codes);
       Ints* totals = work.totals[rest->row];
-      JQ_UNROLL for (int v = 0; v < kVecs; ++v) totals[v] =
-          arithmetic.AddRest(totals[v], met[v], x);
+      JQ_UNROLL for (int v = 0; v < kVecs; ++v) {
+        totals[v] = arithmetic.AddRest(totals[v], met[v], x);
+      }
     }
     work.rests = end;
   }
@@ -86,25 +86,24 @@ struct SplitDots : Operands<Isa, SplitBytes<Isa>> {
     const uint32_t *x = x_.Planes(work.row), *masks = x_.Masks(work.row);
     const int64_t stride = x_.stride();
     // Two tiles each fetch half of the next columns, which lie together.
+    constexpr int kFetchedLines = kAtOnce * kDepthUnit / 2 / 64;
     const bool fetches = work.row < 2 * kPreparedRows;
     const Rest* rest = work.rests;
     uint32_t* met = reinterpret_cast<uint32_t*>(scratch_) + col;
     Ints sums[kPreparedRows][kAtOnce] = {};
     for (int64_t q = work.first, end = work.end; q < end;) {
       // After the multiplications, this loop would make GCC spill their sums.
-      for (; rest->quad < q + kTurnQuads; ++rest, met += kCols) {
+      for (; rest->quad < q + kTurn; ++rest, met += kCols) {
         const int64_t at = 4 * int64_t{rest->quad};
         JQ_UNROLL for (int j = 0; j < kAtOnce; ++j) met[4 * j] = Load<uint32_t>(w[j] + at);
       }
       if (fetches) {
-        JQ_UNROLL for (int i = 0; i < kAtOnce * kDepthUnit / 2; i += 64, ahead += 64)
-            Prefetch(ahead);
+        JQ_UNROLL for (int i = 0; i < kFetchedLines; ++i, ahead += 64) Prefetch(ahead);
       }
-      JQ_UNROLL for (int i = 0; i < kTurnQuads; i += 2 * kLanes, q += 2 * kLanes) {
+      JQ_UNROLL for (int i = 0; i < kTurn; i += 2 * kLanes, q += 2 * kLanes) {
         Ints codes[2][kAtOnce];
         JQ_UNROLL for (int step = 0; step < 2; ++step) {
-          Ints mask = Load<Ints>(masks + q + step * kLanes);
-          asm("" : "+v"(mask));  // Or GCC loads it for each column, and loads become the limit.
+          const Ints mask = Isa::LoadOnce(masks + q + step * kLanes);
           JQ_UNROLL for (int j = 0; j < kAtOnce; ++j) {
             codes[step][j] = Load<Ints>(w[j] + 4 * q + step * kBytes) ^ mask;
           }

@@ -9,9 +9,8 @@
 namespace jaxquant {
 namespace {
 
-template <class Isa>
-struct SplitRows : Operands<Isa, SplitBytes<Isa>> {
-  using A = SplitBytes<Isa>;
+template <class Isa, class A>
+struct SplitRows : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::w_stride_, Base::opens_, Base::closes_, Base::results_,
@@ -102,7 +101,7 @@ struct SplitRows : Operands<Isa, SplitBytes<Isa>> {
         JQ_UNROLL for (int i = 0; i < 8 * kBytes / kRunBytes; ++i, ahead += stride) {
           JQ_UNROLL for (int at = 63; at < kRunBytes; at += 64) Prefetch<kFirstCache>(ahead + at);
         }
-        if (col >= width) continue;
+        if (col >= width) continue;  // A narrow run still fetches eight rows.
         Ints w[2][4];
         const uint8_t* from = corner + col;
         JQ_UNROLL for (int i = 0; i < 8; ++i, from += stride) {
@@ -115,8 +114,9 @@ struct SplitRows : Operands<Isa, SplitBytes<Isa>> {
           for (; *x; x += 2) {
             const Ints codes = Splat(x + 1);
             Ints* sums = own + 4 * (*x - 1);
-            JQ_UNROLL for (int j = 0; j < 4; ++j) sums[j] =
-                arithmetic.AddRest(sums[j], w[i][j], codes);
+            JQ_UNROLL for (int j = 0; j < 4; ++j) {
+              sums[j] = arithmetic.AddRest(sums[j], w[i][j], codes);
+            }
           }
         }
         for (int64_t left = rows; left > 0; left -= kPreparedRows) {

@@ -39,7 +39,14 @@ struct WithoutVnni : Vectors {
     return sum;
   }
 
-  // Two steps of it with one widening, for V vectors of the weight.
+  // GCC would otherwise load it for each use, and make loads the limit of AddPairs.
+  static JQ_INLINE Ints LoadOnce(const void* from) {
+    Ints value = Load<Ints>(from);
+    asm("" : "+v"(value));
+    return value;
+  }
+
+  // Two steps of MacSaturating with one widening, for V vectors of the weight.
   template <int V>
   static JQ_INLINE void AddPairs(Ints sums[V], const Ints w[2][V], Ints x0, Ints x1) {
     Ints a, b;
