@@ -277,6 +277,8 @@ int main(int, char** arguments) {
   check_split(16, 136, 32, false), check_split(12, 72, 4096, false),
       check_split(13, 40, 288, false);
   check_split(32, 1024, 64, false, 256);
+  // Nor does VNNI on Zen 4, if the rows of the weight lie whole pages apart.
+  check(16, 48, 4096, kZen4, 1), check(19, 80, 4096, kZen4), check(48, 16, 4096, kZen4, 1);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
@@ -298,6 +300,7 @@ int main(int, char** arguments) {
     wrong += CountChanged(9, 776, 2112, nibbles, integer, kZen3, true);
     wrong += CountChanged(12, 523, 1091, nibbles, integer, kZen4, true);
   }
+  if (integer && !amx) wrong += CountChanged(17, 528, 4096, false, true, kZen4, true);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

@@ -1,9 +1,9 @@
 // The tiling driver, compiled once per instruction set and type of x.
 #pragma once
 
+#include "held_rows.h"
 #include "panels.h"
 #include "split_dots.h"
-#include "split_rows.h"
 #include "stream.h"
 
 namespace jaxquant {
@@ -37,9 +37,11 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
     using A = decltype(a);
     if constexpr (A::kSplit) {
       if (IsSplitInDots<Isa>(p)) return SplitDots<Isa, A>(p, b, scratch).Run();
-      if (SplitRows<Isa, A>::Takes(p)) return SplitRows<Isa, A>(p, b, scratch).Run();
     } else {
       if (Streams<Isa, A>::Takes(p)) return Streams<Isa, A>::Run(p, b, scratch);
+    }
+    if constexpr (kHoldsRows<A>) {
+      if (HeldRows<Isa, A>::Takes(p)) return HeldRows<Isa, A>(p, b, scratch).Run();
     }
     Panels<Isa, A>(p, b, scratch).Run(p.few);
   });

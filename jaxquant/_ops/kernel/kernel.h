@@ -19,7 +19,7 @@ struct Fetching {
   bool by_pages;
   // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
   bool into_first;
-  // In the larger panels that suit Zen 2 to 4 without VNNI.
+  // In the larger panels that suit Zen 2 to 4 without VNNI, or in none; see held_rows.h.
   bool large_panels;
   // Into the first cache and no other, in streams. Zen 1's last cache is so small that one weight
   // would push the caller's own code and data out of it.
@@ -30,7 +30,7 @@ struct Fetching {
   // halve the loads and stores of its sums.
   bool eight_rows;
   // Not in the pass that unpacks a panel. On Zen 4, its reads of the second cache and the fetching
-  // hold each other up.
+  // hold each other up. That is also why it may skip the panel; see held_rows.h.
   bool after_packing;
 };
 
