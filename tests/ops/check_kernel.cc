@@ -270,8 +270,8 @@ int main(int, char** arguments) {
           CountWrong(m, k, n, transposed, false, true, kZen3, 1 + is_unsigned, is_unsigned, peak);
     }
   };
-  for (int m : {5, 6, 7, 8, 16}) check_split(m, 1536, 7 * m + 1, true);
-  check_split(24, 4224, 33, true), check_split(5, 512, 1091, true);
+  for (int m : {5, 6, 7, 8, 16}) check_split(m, 2048, 7 * m + 1, true);
+  check_split(24, 4224, 33, true), check_split(5, 640, 1091, true);
   check_split(16, 32768, 3, true, 4096);  // As many rests as the scratch memory holds
   for (int m : {9, 10, 11, 32}) check_split(m, 264 + 8 * m, 320, false);
   check_split(16, 136, 32, false), check_split(12, 72, 4096, false),

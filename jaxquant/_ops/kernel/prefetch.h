@@ -10,9 +10,11 @@ JQ_INLINE uintptr_t Address(const void* pointer) { return reinterpret_cast<uintp
 
 enum Locality { kPastCaches = 0, kSecondCache = 2, kFirstCache = 3 };
 
-template <Locality kLocality = kSecondCache>
+template <Locality kLocality = kSecondCache, int kLines = 1>
 JQ_INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+  JQ_UNROLL for (int i = 0; i < kLines; ++i) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * i), 0, kLocality);
+  }
 }
 
 // The bytes of one row that Zen 3 fetches fastest if they are asked for together.
@@ -48,11 +50,11 @@ class Prefetcher {
   template <bool kSpare = false>
   JQ_INLINE void Next() {
     if (into_first_ | (kSpare && by_pages_)) {
-      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<kFirstCache>(at_ + 64 * i);
+      Prefetch<kFirstCache, kLines>(at_);
     } else if (kSpare && past_caches_) {
-      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch<kPastCaches>(at_ + 64 * i);
+      Prefetch<kPastCaches, kLines>(at_);
     } else {
-      JQ_UNROLL for (int i = 0; i < kLines; ++i) Prefetch(at_ + 64 * i);
+      Prefetch<kSecondCache, kLines>(at_);
     }
     at_ += step_;
     if (__builtin_expect(at_ < end_, 1)) return;

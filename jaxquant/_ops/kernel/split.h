@@ -33,7 +33,7 @@ struct SplitBytes : IntegerBytes<Isa> {
 // summing the lanes, and for rests, which cost more there.
 template <class Isa>
 JQ_INLINE bool IsSplitInDots(const Problem& p) {
-  const int64_t most = Min(sizeof(typename Isa::Ints) == 64 ? 24 : 16, p.k / 96);
+  const int64_t most = sizeof(typename Isa::Ints) == 64 ? Min(24, p.k / 128) : Min(16, p.k / 96);
   return p.transposed && p.k % kDepthUnit == 0 && p.m <= most;
 }
 

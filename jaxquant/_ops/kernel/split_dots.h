@@ -10,7 +10,7 @@ template <class Isa, class A>
 struct SplitDots : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_, Base::end_,
-      Base::w_stride_, Base::results_, Base::Splat;
+      Base::w_stride_, Base::fetching_, Base::results_, Base::Splat;
   using Base::Base, Base::kLanes, Base::kBytes;
   using typename Base::Ints;
   // A tile of x stays in the first cache, up to kMostQuads of it, while it meets kCols columns.
@@ -85,9 +85,13 @@ struct SplitDots : Operands<Isa, A> {
     }
     const uint32_t *x = x_.Planes(work.row), *masks = x_.Masks(work.row);
     const int64_t stride = x_.stride();
-    // Two tiles each fetch half of the next columns, which lie together.
+    // The tiles share the fetching of the next columns, which lie together: each fetches on two
+    // turns in every `fetchers`. On Intel and Zen 5, two tiles alone would outrun memory.
     constexpr int kFetchedLines = kAtOnce * kDepthUnit / 2 / 64;
-    const bool fetches = work.row < 2 * kPreparedRows;
+    const bool into_first = fetching_.into_first, outruns = into_first || fetching_.by_pages;
+    const int64_t fetchers = outruns ? CeilDiv(rows_, kPreparedRows) : 2;
+    const int64_t tile = work.row / kPreparedRows;
+    int64_t due = tile < fetchers ? tile : INT64_MIN;
     const Rest* rest = work.rests;
     uint32_t* met = reinterpret_cast<uint32_t*>(scratch_) + col;
     Ints sums[kPreparedRows][kAtOnce] = {};
@@ -97,8 +101,10 @@ struct SplitDots : Operands<Isa, A> {
         const int64_t at = 4 * int64_t{rest->quad};
         JQ_UNROLL for (int j = 0; j < kAtOnce; ++j) met[4 * j] = Load<uint32_t>(w[j] + at);
       }
-      if (fetches) {
-        JQ_UNROLL for (int i = 0; i < kFetchedLines; ++i, ahead += 64) Prefetch(ahead);
+      if ((due += 2) >= fetchers) {
+        into_first ? Prefetch<kFirstCache, kFetchedLines>(ahead)
+                   : Prefetch<kSecondCache, kFetchedLines>(ahead);
+        ahead += 64 * kFetchedLines, due -= fetchers;
       }
       JQ_UNROLL for (int i = 0; i < kTurn; i += 2 * kLanes, q += 2 * kLanes) {
         Ints codes[2][kAtOnce];
