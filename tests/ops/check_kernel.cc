@@ -264,10 +264,11 @@ int main(int, char** arguments) {
   check(101, 1063, 37, kZen3, 1);                             // Many rows have deeper panels.
   check(1, 13, 8192, kZen1, 1), check(4, 9, 8263, kZen1, 1);  // Its streams are wide too.
   // SplitBytes needs no panel for a few tiles, if the weight's sides are round enough.
-  const auto check_split = [&](int64_t m, int64_t k, int64_t n, bool transposed, size_t peak = 0) {
+  const auto check_split = [&](int64_t m, int64_t k, int64_t n, bool transposed, size_t peak = 0,
+                               Fetching how = kZen3) {
     for (int is_unsigned = 0; integer && is_unsigned < 2; ++is_unsigned, ++products) {
       wrong +=
-          CountWrong(m, k, n, transposed, false, true, kZen3, 1 + is_unsigned, is_unsigned, peak);
+          CountWrong(m, k, n, transposed, false, true, how, 1 + is_unsigned, is_unsigned, peak);
     }
   };
   for (int m : {5, 6, 7, 8, 16}) check_split(m, 2048, 7 * m + 1, true);
@@ -279,6 +280,9 @@ int main(int, char** arguments) {
   check_split(32, 1024, 64, false, 256);
   // Nor does VNNI on Zen 4, if the rows of the weight lie whole pages apart.
   check(16, 48, 4096, kZen4, 1), check(19, 80, 4096, kZen4), check(48, 16, 4096, kZen4, 1);
+  // On Zen 5 no integer kernel does, at any stride.
+  for (int m : {9, 22, 32, 48}) check_split(m, 16 * m - 112, 64 * (m % 7), false, 0, kZen5);
+  check_split(13, 2048, 35, true, 0, kZen5);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
@@ -301,6 +305,7 @@ int main(int, char** arguments) {
     wrong += CountChanged(12, 523, 1091, nibbles, integer, kZen4, true);
   }
   if (integer && !amx) wrong += CountChanged(17, 528, 4096, false, true, kZen4, true);
+  if (!amx) wrong += CountChanged(11, 784, 1088, false, integer, kZen5, true);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

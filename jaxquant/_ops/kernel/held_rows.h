@@ -9,31 +9,34 @@
 namespace jaxquant {
 namespace {
 
-// VNNI is so quick that its totals' stores would be the limit, unless 32 registers hold more rows.
+// On NEON it is unmeasured.
 template <class A>
-constexpr bool kHoldsRows = A::kSplit || (A::kPlanes == 1 && sizeof(typename A::Vec) == 64);
+constexpr bool kHoldsRows = A::kPlanes == 1 && sizeof(typename A::Vec) >= 32;
 
 template <class Isa, class A>
 struct HeldRows : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::w_stride_, Base::opens_, Base::closes_, Base::results_,
-      Base::Splat, Base::Unscramble;
+      Base::fetching_, Base::Splat, Base::Unscramble;
   using Base::Base, Base::kLanes, Base::kBytes;
   using typename Base::Ints;
   static constexpr int64_t kMostRows = A::kSplit ? 32 : kFewRows, kMostQuads = 64;
   // The quads that are held, and the runs that each vector of their columns must fetch.
-  static constexpr int kHeld = A::kSplit ? 2 : 4, kFetches = 4 * kHeld * kBytes / kRunBytes;
+  static constexpr int kHeld = A::kSplit || kBytes == 32 ? 2 : 4,
+                       kFetches = 4 * kHeld * kBytes / kRunBytes;
   // The totals, and what LineUp writes.
   static_assert(kMostRows * (kMaxStripCols + kMostQuads * (2 + 2 * kMostRestsOfQuad)) * 4 <=
                 kScratchBytes);
 
-  // Fewer rows would outrun the fetching. With VNNI, panels are as fast unless rows collide. This
-  // is measured on Zen 4 alone, so only the CPUs that fetch as it does take it.
+  // Fewer rows would outrun the fetching. With VNNI on Zen 4, panels are as fast unless rows
+  // collide. This is measured on Zen 4 and 5 alone, so only the CPUs that fetch as they do take it.
   static bool Takes(const Problem& p) {
-    const bool pays = A::kSplit ? p.fetching.large_panels && p.m > 8
-                                : p.fetching.after_packing && p.m >= 16 && Collide(p.w_stride);
-    return pays && p.m <= kMostRows && !p.transposed && p.k % (4 * kHeld) == 0 && p.n % kBytes == 0;
+    const bool pays = p.fetching.into_first ||
+                      (A::kSplit ? p.fetching.large_panels
+                                 : p.fetching.after_packing && p.m >= 16 && Collide(p.w_stride));
+    return pays && p.m > 8 && p.m <= kMostRows && !p.transposed && p.k % (4 * kHeld) == 0 &&
+           p.n % kBytes == 0;
   }
 
   // Whether rows that lie this far apart all share the same sets of the first cache.
@@ -41,9 +44,9 @@ struct HeldRows : Operands<Isa, A> {
 
   void Run() const {
     // Fetching further down a run whose rows collide would evict those that are in use. So there
-    // the lead is the whole depth, and the next run is fetched.
-    const bool collide = Collide(w_stride_);
-    const int64_t depth = collide ? 8 : kMostQuads, lead = collide ? depth : 4;
+    // the lead is the whole depth, and the next run is fetched. Zen 5 does not mind.
+    const bool zen5 = fetching_.into_first, collide = Collide(w_stride_);
+    const int64_t depth = zen5 ? 32 : collide ? 8 : kMostQuads, lead = zen5 || collide ? 8 : 4;
     Ints* totals = reinterpret_cast<Ints*>(scratch_);
     const int64_t size = cols_ / kLanes * rows_;
     if (opens_) std::memset(totals, 0, size * kBytes);
