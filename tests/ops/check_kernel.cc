@@ -283,6 +283,15 @@ int main(int, char** arguments) {
   // On Zen 5 no integer kernel does, at any stride.
   for (int m : {9, 22, 32, 48}) check_split(m, 16 * m - 112, 64 * (m % 7), false, 0, kZen5);
   check_split(13, 2048, 35, true, 0, kZen5);
+  // Nor do floats, if the codes are signed.
+  for (int m : {5, 6, 7, 48}) {
+    if (integer) break;
+    wrong += CountWrong(m, 28 * m, 64 * (m % 7 + 1), false, false, false, kZen5, 2, false),
+        ++products;
+  }
+  // Its other panels take one pass if they are whole, and many rows of int8 go a few at a time.
+  check(5, 512, 64, kZen5), check(7, 255, 128, kZen5), check(19, 1043, 131, kZen5);
+  check(48, 263, 70, kZen5), check(97, 256, 64, kZen5, 1), check(197, 291, 67, kZen5, 1);
   // Cuts along k: of strips, in even and odd numbers, in several blocks, and into many parts.
   check(5, 1931, 161, kIntel), check(7, 1409, 331, kIntel), check(13, 1699, 97, kIntel);
   check(3, 389, 4201, {}, 2), check(2, 1543, 1361, {}, 7);
@@ -295,6 +304,7 @@ int main(int, char** arguments) {
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
     wrong += CountChanged(1, 383, 4096, nibbles, integer, kZen5);  // Likewise.
     wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
+    wrong += CountChanged(131, 520, 83, nibbles, integer, kZen5);
     // Columns change threads on the way: in streams, with parts and without, and in strips.
     wrong += CountChanged(1, 523, 3101, nibbles, integer, kIntel, true);
     wrong += CountChanged(2, 229, 6001, nibbles, integer, kZen3, true);
@@ -303,9 +313,9 @@ int main(int, char** arguments) {
     wrong += CountChanged(9, 523, 2111, nibbles, integer, kZen3, true);
     wrong += CountChanged(9, 776, 2112, nibbles, integer, kZen3, true);
     wrong += CountChanged(12, 523, 1091, nibbles, integer, kZen4, true);
+    wrong += CountChanged(11, 784, 1088 + 3 * nibbles, nibbles, integer, kZen5, true);
   }
   if (integer && !amx) wrong += CountChanged(17, 528, 4096, false, true, kZen4, true);
-  if (!amx) wrong += CountChanged(11, 784, 1088, false, integer, kZen5, true);
   if (amx) {
     check(16, 192, 200), check(32, 200, 300), check(33, 131, 35), check(48, 70, 2051);
     check(49, 4163, 131), check(384, 5, 256);

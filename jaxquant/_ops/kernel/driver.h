@@ -31,6 +31,18 @@ int64_t Prepare(const Problem& p, int64_t row, void* scratch) {
       p, [&](auto a) { return Rows<Isa, decltype(a)>(p, 0).Prepare(p, row, scratch); });
 }
 
+template <class Isa, class A>
+void InPanels(const Problem& p, const Block& b, void* scratch) {
+  const Panels<Isa, A> all(p, b, scratch);
+  if (p.few || !A::kInteger || !all.Holds() || p.n < 64 || p.k < 256) return all.Run(p.few);
+  // Scaled sums gain so much from a held pass that many rows take it too, a few at a time.
+  Block some = b;
+  for (int64_t turns = CeilDiv(b.rows, 2 * kFewRows); turns; --turns, some.row += some.rows) {
+    some.rows = (b.row + b.rows - some.row) / turns;
+    Panels<Isa, A>(p, some, scratch).Run(true);
+  }
+}
+
 template <class Isa, bool kInteger>
 void Multiply(const Problem& p, const Block& b, void* scratch) {
   WithArithmetic<Isa, kInteger>(p, [&](auto a) {
@@ -43,7 +55,7 @@ void Multiply(const Problem& p, const Block& b, void* scratch) {
     if constexpr (kHoldsRows<A>) {
       if (HeldRows<Isa, A>::Takes(p)) return HeldRows<Isa, A>(p, b, scratch).Run();
     }
-    Panels<Isa, A>(p, b, scratch).Run(p.few);
+    InPanels<Isa, A>(p, b, scratch);
   });
 }
 

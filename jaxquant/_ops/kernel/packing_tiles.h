@@ -39,7 +39,7 @@ struct PackingPasses : Passes<Isa, A> {
     }
   }
 
- private:
+ protected:
   // For a (k, n) weight.
   template <Turns kTurns>
   JQ_OUTLINE void PackBytes(Work work, const Panel& panel, Ahead& next) const {
@@ -78,7 +78,7 @@ struct PackingPasses : Passes<Isa, A> {
   JQ_OUTLINE void PackFloats(Work work, const Panel panel, Ahead& next) const {
     Base::UnpackParameters(panel, true);
     [[maybe_unused]] Ints turned[kTurnedQuads][4];
-    if constexpr (kTransposed) Turn(panel, turned);
+    if constexpr (kTransposed) Turn(Corner<true>(panel), turned);
     Ahead ahead = next;
     const A arithmetic = arithmetic_;
     const int64_t stride = w_stride_, lead = Lead();
@@ -90,12 +90,7 @@ struct PackingPasses : Passes<Isa, A> {
       Vec sums[M][4] = {};
       for (int64_t q = 0; q < panel.quads; ++q) {
         Ints quads[4];
-        if constexpr (kTransposed) {
-          JQ_UNROLL for (int j = 0; j < 4; ++j) quads[j] = turned[q][j];
-        } else {
-          ReadQuads(w, stride, lead, quads);
-          if constexpr (A::kGrouped) Base::Unscramble(quads);
-        }
+        TakeQuads<kTransposed>(w, stride, lead, turned[kTransposed * q], quads);
         JQ_UNROLL for (int turn = 0; turn < kPlanes / kTurn; ++turn) {
           Base::template Fetch<kAlone ? Base::kLoneTurns : kAll>(ahead, work);
         }
@@ -125,9 +120,9 @@ struct PackingPasses : Passes<Isa, A> {
     return w_ + (kTransposed ? panel.col * w_stride_ + k : k * w_stride_ + panel.col);
   }
 
-  JQ_OUTLINE void Turn(const Panel& panel, Ints (&turned)[kTurnedQuads][4]) const {
+  JQ_OUTLINE void Turn(const uint8_t* corner, Ints (&turned)[kTurnedQuads][4]) const {
     for (int j = 0; j < 4; ++j) {
-      const uint8_t* w = Corner<true>(panel) + j * kLanes * w_stride_;
+      const uint8_t* w = corner + j * kLanes * w_stride_;
       Base::Transpose(w, w_stride_, kTurnedQuads, [&](int q, Ints quads) { turned[q][j] = quads; });
     }
   }
@@ -135,6 +130,18 @@ struct PackingPasses : Passes<Isa, A> {
   // These rows stall a core even when its second cache holds them. Intel's does best to fetch
   // later rows, and AMD's the next strip.
   JQ_INLINE int64_t Lead() const { return fetching_.by_pages ? 8 * w_stride_ : 64; }
+
+  // The next quads of a strip, in the order of a panel's: read from `w`, or already `turned`.
+  template <bool kTransposed>
+  static JQ_INLINE void TakeQuads(const uint8_t*& w, int64_t stride, int64_t lead,
+                                  const Ints turned[4], Ints quads[4]) {
+    if constexpr (kTransposed) {
+      JQ_UNROLL for (int j = 0; j < 4; ++j) quads[j] = turned[j];
+    } else {
+      ReadQuads(w, stride, lead, quads);
+      if constexpr (A::kGrouped) Base::Unscramble(quads);
+    }
+  }
 
   // Moves `w` on by four rows.
   static JQ_INLINE void ReadQuads(const uint8_t*& w, int64_t stride, int64_t lead, Ints quads[4]) {

@@ -1,14 +1,14 @@
 // More rows of x: the weight is unpacked into the cache, a panel at a time.
 #pragma once
 
-#include "packing_tiles.h"
+#include "held_pass.h"
 
 namespace jaxquant {
 namespace {
 
 template <class Isa, class A>
-struct Panels : PackingPasses<Isa, A> {
-  using Base = PackingPasses<Isa, A>;
+struct Panels : HeldPasses<Isa, A> {
+  using Base = HeldPasses<Isa, A>;
   using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::rows_, Base::cols_,
       Base::first_, Base::end_, Base::span_, Base::bytes_, Base::w_stride_, Base::transposed_,
       Base::opens_, Base::closes_, Base::goes_on_, Base::fetching_, Base::Splat, Base::Unpack,
@@ -64,6 +64,7 @@ struct Panels : PackingPasses<Isa, A> {
     static_assert(!kPacksFloats || Max(16, kStripSteps / kPlanes) == Base::kTurnedQuads);
     if (transposed_) return {Max(16, kStripSteps / kPlanes), 4};
     if (FetchesAfterPacking()) return {32, 12};  // Otherwise depth gains nothing.
+    if (Base::kScaledSums && Base::Holds()) return {32, 4};
     // More rows have more totals to add to, which a deeper and narrower strip does less often.
     const int64_t deeper = !A::kGrouped && rows_ > kFewRows ? 2 : 1;
     // SplitBytes reads a panel slowly enough that longer runs of a row pay for a larger one.
@@ -130,20 +131,23 @@ struct Panels : PackingPasses<Isa, A> {
       const bool whole =
           panel.col + panel.vecs * kLanes <= cols_ && 4 * (panel.first + quads) <= bytes_;
       const bool fused = few && whole && (kPacksFloats || (kPacksBytes && !transposed_));
-      if (!fused) Unpack(panel, whole);
+      const bool held = few && whole && Base::Holds();
+      if (!fused && !held) Unpack(panel, whole);
       // With many rows, what the first passes fetched would be evicted by the rest.
       const int64_t fetching = few ? fused && FetchesAfterPacking() : Max(passes - fetchers, 0);
       const int64_t steps =
           (A::kInteger ? CeilDiv(panel.quads, span_) * span_ : panel.quads) * kPlanes;
+      const int64_t first_span = panel.first / span_;
       for (int64_t row = 0, rows, pass = 0; row < rows_; row += rows, ++pass) {
         const bool packs = fused && row == 0;
-        rows = packs ? Min(kPackingRows, rows_) : NextTileRows(rows_ - row);
+        rows = held ? rows_ : packs ? Min(kPackingRows, rows_) : NextTileRows(rows_ - row);
         Total* own = totals + (few ? row * kTileVecs : down > 1 ? pass * size : 0);
+        Total* corner = own + panel.col / kLanes / kTileVecs * strip;
         const bool fresh = !few && unit == 0;
         if (fresh && !Base::kOverwrites) std::memset(own, 0, size * kBytes);
-        const Work work{
+        Work work{
             x_.Planes(row) + panel.first * kPlanes,
-            A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + panel.first / span_,
+            A::kSplit ? x_.Masks(row) + panel.first : x_.Sums(row) + first_span,
             x_.stride(),
             steps,
             span_ * kPlanes,
@@ -153,9 +157,11 @@ struct Panels : PackingPasses<Isa, A> {
             runs ? Max(1, fetchers * panel.vecs / vecs) : fetchers,  // A narrow one has few turns.
             panel.planes,
             panel.scales,
-            own + panel.col / kLanes / kTileVecs * strip,
+            corner,
             fresh};
-        if (packs) {
+        if (held) {
+          Base::HeldPass(work, panel, next);
+        } else if (packs) {
           Base::PackingPass(work, panel, fetching ? 0 : fetchers, next);
         } else if (pass < fetching || pass >= fetching + fetchers) {
           PlainTiles(rows, work, Min(panel.vecs, CeilDiv(cols_ - panel.col, kLanes)), next);
@@ -170,7 +176,7 @@ struct Panels : PackingPasses<Isa, A> {
         }
         if constexpr (A::kSplit) {
           if (panel.first == first_) rests[pass] = x_.Rests(row);
-          AddRests(panel, rests[pass], work);
+          AddRests(panel, rests[pass], corner, strip);
         }
         if (!few && unit + 1 == down) WriteRows(own, strip, row, rows);
       }
@@ -193,14 +199,15 @@ struct Panels : PackingPasses<Isa, A> {
   }
 
   // Multiplies what was split off a tile's rows. `rests` follows the panels down their list.
-  JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, const Work& work) const {
-    const int64_t strip = work.strip_size, tile = work.totals_size;
+  JQ_INLINE void AddRests(const Panel& panel, const Rest*& rests, Total* corner,
+                          int64_t tile) const {
+    const int64_t strip = panel.At(0, kTileVecs);
     const A arithmetic = arithmetic_;
     while (rests->quad < panel.first) ++rests;
     for (const Rest* rest = rests; rest->quad < panel.first + panel.quads; ++rest) {
       const int64_t step = rest->quad - panel.first;
       const Vec x = Splat(&rest->codes), *w = panel.planes + step * kTileVecs;
-      Total* totals = work.totals + rest->row * kTileVecs;
+      Total* totals = corner + rest->row * kTileVecs;
       for (int64_t v = 0; v < panel.vecs; v += 4) {
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
           Total& total = totals[Beside(j, tile)];

@@ -51,8 +51,9 @@ struct Passes : Unpacker<Isa, A> {
     if (kTurns == kRuns) ahead.NextRun(work.fetchers);
   }
 
-  // A pass that does not fetch need only multiply the `vecs` vectors that hold columns.
-  static JQ_INLINE void PlainTiles(int64_t rows, Work work, int64_t vecs, Ahead& next) {
+  // A pass that does not fetch need only multiply the `vecs` vectors that hold columns. It uses up
+  // `work`, since a copy would wait for the stores that have just made it.
+  static JQ_INLINE void PlainTiles(int64_t rows, Work& work, int64_t vecs, Ahead& next) {
     const int64_t edge = rows == kTileRows ? vecs % kTileVecs : 0;
     const int64_t strips = work.strips = CeilDiv(vecs - edge, kTileVecs);
     if (strips) Tiles<kTileRows, kNone>(rows, work, next);
