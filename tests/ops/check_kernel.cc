@@ -237,6 +237,7 @@ int main(int, char** arguments) {
                           variant & 2);
     }
   }
+  if (!integer) wrong += CountWrong(16, 805, 11, true, false, false, kZen5, 1, false), ++products;
   // Fetching by pages reads long rows eight at a time, and gives strips more rows of x.
   for (Fetching how : {kPlain, kIntel}) {
     for (int k : {1, 3, 4, 5, 8, 9, 12, 13, 17, 29}) check(1, k, 3071 + 7 * k, how);

@@ -51,7 +51,7 @@ struct HeldRows : Operands<Isa, A> {
     // Fetching further down a run whose rows collide would evict those that are in use. So there
     // the lead is the whole depth, and the next run is fetched. Zen 5 does not mind.
     const bool zen5 = fetching_.into_first, collide = Collide(w_stride_);
-    const int64_t depth = zen5 ? 32 : collide ? 8 : kMostQuads, lead = zen5 || collide ? 8 : 4;
+    const int64_t depth = zen5 ? 16 : collide ? 8 : kMostQuads, lead = zen5 || collide ? 8 : 4;
     Vec* totals = reinterpret_cast<Vec*>(scratch_);
     const int64_t size = cols_ / kLanes * rows_;
     if (opens_) std::memset(totals, 0, size * kBytes);

@@ -28,8 +28,10 @@ struct Streams {
     if constexpr (A::kPlanes == 1) {
       if (p.m > kStreamRows) return InPasses<4>(p, b, scratch);
     } else if constexpr (kWidensInPasses) {
-      // The fewest passes, and then the fewest rows that are multiplied twice.
-      const int64_t each = CeilDiv(p.m, CeilDiv(p.m, 6));
+      // The fewest passes, and then the fewest rows that are multiplied twice. On Zen 5, one more
+      // pass costs less than two such rows.
+      const bool even = kBytes == 64 && p.fetching.into_first && p.m == 16;
+      const int64_t each = even ? 4 : CeilDiv(p.m, CeilDiv(p.m, 6));
       if (each == 6) return InPasses<6>(p, b, scratch);
       if (each == 5) return InPasses<5>(p, b, scratch);
       if (p.m > kStreamRows) return InPasses<4>(p, b, scratch);
