@@ -2,6 +2,7 @@
 #pragma once
 
 #include "stream_dots.h"
+#include "stream_pairs.h"
 #include "stream_rows.h"
 
 namespace jaxquant {
@@ -57,6 +58,10 @@ struct Streams {
       if (p.transposed && !p.is_unsigned) return StreamDots<Isa, A, M, false>(p, b, scratch).Run();
     }
     if (p.transposed) return StreamDots<Isa, A, M, kFlips>(p, b, scratch).Run();
+    if constexpr (kStreamsPairs<A> && M == 1) {
+      using Pairs = StreamPairs<Isa, A, kFlips>;
+      if (Pairs::Takes(p)) return Pairs(p, b, scratch).Run();
+    }
     const StreamRows<Isa, A> rows(p, b, scratch);
     // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
