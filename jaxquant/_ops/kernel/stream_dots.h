@@ -20,7 +20,8 @@ struct StreamDots : Operands<Isa, A> {
   static constexpr int kAtOnce = kPasses ? 6 * Isa::kTileVecs / M : M <= 2 || kTiled ? 4 : 2;
   static constexpr bool kNarrow = kPasses && A::kInteger && kAtOnce < M;
 
-  void Run() const {
+  // Inlined, its speed would move by up to a tenth with changes to the code around it.
+  JQ_OUTLINE void Run() const {
     // Each vector of kAtOnce rows fetches its share of what comes next. Passes have enough to
     // multiply that fetching by pages gains nothing.
     constexpr int kLines = CeilDiv(kAtOnce * kBytes, kPasses && A::kInteger ? 128 : 64);

@@ -22,7 +22,7 @@ struct StreamRows : Operands<Isa, A> {
   // Grouped codes go a span and a chunk of columns at a time, whose sums are then scaled.
   // With kAlong each row is fetched as it is read, and otherwise all are, in the order of memory.
   template <int M, int kQuads, bool kFlips, bool kAlong = false>
-  void Run() const {
+  JQ_OUTLINE void Run() const {
     static_assert(kQuads == 1 || (kQuads == 2 && !A::kGrouped));
     const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
     Total* totals = reinterpret_cast<Total*>(scratch_);
