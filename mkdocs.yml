@@ -24,8 +24,10 @@ nav:
   - Figures:
       - accuracy.md
       - performance.md
+      - cpus.md
   - Reference:
       - api.md
+      - kernels.md
       - migrating.md
       - file-format.md
       - architecture.md
