@@ -251,11 +251,17 @@ int main(int, char** arguments) {
   // Zen 5 does both too, and in wider blocks.
   check(1, 13, 4161, kZen5, 1), check(3, 21, 777, kZen5), check(4, 11, 8192, kZen5, 1);
   check(2, 9, 8263, kZen5, 1), check(95, 67, 1091, kZen5);
-  // For one row of x it reads round weights of bytes two rows at a time, whole or in parts.
-  for (int variant = 0; !amx && variant < 4; ++variant, ++products) {
-    wrong += CountWrong(1, variant & 2 ? 772 : 4, variant & 2 ? 1088 : 64, false, false, integer,
-                        kZen5, 5, variant & 1);
+  // It streams bytes from several places. Some may be empty or short, and a part may have its own.
+  const auto check_apart = [&](int64_t m, int64_t k, int64_t n, int threads = 1) {
+    for (int variant = 0; !amx && variant < 4; ++variant, ++products) {
+      wrong += CountWrong(m, k, n, variant & 1, false, integer, kZen5, threads, variant & 2);
+    }
+  };
+  for (int m : {1, 2, 3, 4}) {
+    check_apart(m, m, 1), check_apart(m, 4 + m, 1 + m), check_apart(m, 128, 128);
+    check_apart(m, 67 * m, 69 + m);
   }
+  check_apart(1, 773, 1091, 5), check_apart(4, 389, 1365, 2), check_apart(1, 130, 8192, 2);
   // Zen 4 reads eight rows at any width, which may pass the last one.
   check(3, 3, 70, kZen4), check(3, 12, 4161, kZen4, 1), check(4, 8, 4096, kZen4, 1);
   check(4, 389, 1367, kZen4);
@@ -309,12 +315,13 @@ int main(int, char** arguments) {
         CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
     wrong += CountChanged(1, 383, 4096, nibbles, integer, kZen5);  // Likewise.
-    wrong += CountChanged(1, 380, 4096, nibbles, integer, kZen5);
+    wrong += CountChanged(3, 380, 4097, nibbles, integer, kZen5);
     wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
     wrong += CountChanged(131, 520, 83, nibbles, integer, kZen5);
     // Columns change threads on the way: in streams, with parts and without, and in strips.
     wrong += CountChanged(1, 523, 3101, nibbles, integer, kIntel, true);
-    wrong += CountChanged(1, 772, 3136, nibbles, integer, kZen5, true);
+    wrong += CountChanged(1, 1533, 3137, nibbles, integer, kZen5, true);
+    wrong += CountChanged(2, 1029, 4093, nibbles, integer, kZen5, true);
     wrong += CountChanged(2, 229, 6001, nibbles, integer, kZen3, true);
     wrong += CountChanged(3, 293, 4201, nibbles, integer, kZen4, true);
     wrong += CountChanged(7, 1031, 1091, nibbles, integer, kIntel, true);

@@ -87,7 +87,7 @@ def test_kernels_are_exact_under_sanitizers_and_emulation(case, harness, tmp_pat
     command = [compiler, *COMMON, *CHECKED, *flags, f"-D{symbol}=kChecked", FOLDER / f"{name}.cc"]
     subprocess.run([*command, *harness(compiler), "-o", program], check=True)
     done = subprocess.run([*runner, program, name], capture_output=True, text=True, env=env)
-    products = 882 if name == "amx" else 1037 if "floats" in name else 1038
+    products = 882 if name == "amx" else 1109 if "floats" in name else 1110
     assert (done.stdout, done.stderr) == (f"0 wrong sums in {products} products\n", "")
 
 

@@ -49,6 +49,12 @@ JQ_INLINE auto SumFours(Vec v) {
   return sum;
 }
 
+template <class Vec>
+JQ_INLINE auto SumLanes(Vec v) {
+  const auto sum = SumFours(v);
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // An arithmetic's Mac, for a tile whose sums fill the registers.
 template <class Isa, class A, class Vec>
 JQ_INLINE Vec TileMac(Vec sum, Vec w, Vec x) {

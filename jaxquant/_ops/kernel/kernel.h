@@ -18,7 +18,7 @@ struct Fetching {
   // own prefetcher runs only a little ahead within each page.
   bool by_pages;
   // Into the first cache. Most keep far fewer requests in flight than the second, but not Zen 5's.
-  // It also gains most from holding the weight in registers; see held_rows.h and held_pass.h.
+  // That CPU also holds the weight in registers (held_*.h), and reads it in places (apart_*.h).
   bool into_first;
   // In the larger panels that suit Zen 2 to 4 without VNNI, or in none; see held_rows.h.
   bool large_panels;

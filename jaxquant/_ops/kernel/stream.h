@@ -1,8 +1,9 @@
 // Few rows of x: the weight is used as it comes from memory. This picks the loop.
 #pragma once
 
+#include "apart_dots.h"
+#include "apart_rows.h"
 #include "stream_dots.h"
-#include "stream_pairs.h"
 #include "stream_rows.h"
 
 namespace jaxquant {
@@ -37,10 +38,25 @@ struct Streams {
       if (each == 5) return InPasses<5>(p, b, scratch);
       if (p.m > kStreamRows) return InPasses<4>(p, b, scratch);
     }
-    p.m == 1   ? Stream<1>(p, b, scratch)
-    : p.m == 2 ? Stream<2>(p, b, scratch)
-    : p.m == 3 ? Stream<3>(p, b, scratch)
-               : Stream<4>(p, b, scratch);
+    p.m == 1   ? Apart<1>(p, b, scratch)
+    : p.m == 2 ? Apart<2>(p, b, scratch)
+    : p.m == 3 ? Apart<3>(p, b, scratch)
+               : Apart<4>(p, b, scratch);
+  }
+
+  // From places far apart, if that suits the CPU and the codes, and otherwise in one stream.
+  template <int M, bool kFlips = true>
+  static void Apart(const Problem& p, const Block& b, void* scratch) {
+    if constexpr (kBytes == 64 && !A::kGrouped && (!A::kInteger || A::kPlanes == 1)) {
+      if (!p.fetching.into_first) return Stream<M>(p, b, scratch);
+      if constexpr (!A::kInteger && kFlips) {
+        if (!p.is_unsigned) return Apart<M, false>(p, b, scratch);
+      }
+      if (p.transposed) return ApartDots<Isa, A, M, kFlips>(p, b, scratch).Run();
+      using ByRows = ApartRows<Isa, A, M, kFlips>;
+      if (ByRows::Takes(p)) return ByRows(p, b, scratch).Run(b);
+    }
+    Stream<M>(p, b, scratch);
   }
 
   template <int M>
@@ -58,10 +74,6 @@ struct Streams {
       if (p.transposed && !p.is_unsigned) return StreamDots<Isa, A, M, false>(p, b, scratch).Run();
     }
     if (p.transposed) return StreamDots<Isa, A, M, kFlips>(p, b, scratch).Run();
-    if constexpr (kStreamsPairs<A> && M == 1) {
-      using Pairs = StreamPairs<Isa, A, kFlips>;
-      if (Pairs::Takes(p)) return Pairs(p, b, scratch).Run();
-    }
     const StreamRows<Isa, A> rows(p, b, scratch);
     // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {

@@ -164,11 +164,6 @@ struct StreamDots : Operands<Isa, A> {
       arithmetic_.Spread(LoadUpTo<Ints>(w, valid), planes);
     }
   }
-
-  static JQ_INLINE auto SumLanes(Total v) {
-    const auto sum = SumFours(v);
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-  }
 };
 
 }  // namespace

@@ -98,7 +98,10 @@ struct Tiling {
 
     const bool by_rows = p.m <= kStreamRows && !p.transposed;
     const int64_t panel = kMaxPanelCols / (p.integer && !p.few ? 2 : 1);
-    const int64_t widest = by_rows ? StreamCols(p) : p.few ? StripCols(kernel, p) : panel;
+    // Zen 5 streams bytes so fast that each start costs it; see apart_dots.h and apart_rows.h.
+    const bool swift = p.fetching.into_first && p.m <= kStreamRows && !p.levels;
+    const int64_t longer = swift && p.transposed ? 4 : 1;
+    const int64_t widest = by_rows ? StreamCols(p) : p.few ? longer * StripCols(kernel, p) : panel;
     const int64_t others = batch * row_blocks * parts, shares = CeilDiv(threads, others);
     cols = RoundUp(CeilDiv(p.n, RoundUp(CeilDiv(p.n, widest), shares)), kColumnUnit);
     col_blocks = CeilDiv(p.n, cols);
@@ -106,14 +109,15 @@ struct Tiling {
     // A block stays whole if it is small, or needs its width to read fast, as all in parts do.
     const bool divisible = p.transposed || p.m > kFewRows;
     const int64_t worth = work / (others * col_blocks) / (2 * kWeightsPerThread);
-    pieces = divisible ? std::clamp<int64_t>(std::min(cols / kColumnUnit, worth), 1, 4) : 1;
+    pieces =
+        divisible ? std::clamp<int64_t>(std::min(cols / kColumnUnit, worth), 1, 4 * longer) : 1;
     piece = RoundUp(CeilDiv(cols, pieces), kColumnUnit);
     tasks = others * col_blocks * pieces;
     threads = std::min(threads, tasks);
 
     if (!kernel.pauses || divisible || threads == 1) return;
     narrowest = by_rows ? 1024 : 256;
-    stretch = RoundUp(CeilDiv(kWeightsPerThread, cols * CeilDiv(p.m, kStreamRows)),
+    stretch = RoundUp(CeilDiv(kWeightsPerThread << swift, cols * CeilDiv(p.m, kStreamRows)),
                       by_rows ? kStreamStretch : kStripStretch);
     if (cols < 2 * narrowest || depth < 2 * stretch) stretch = 0;
   }

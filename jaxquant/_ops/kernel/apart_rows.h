@@ -1,0 +1,106 @@
+// A few rows of x times a (k, n) weight of bytes, whose rows are taken from four places far apart.
+//
+// Each place is then read in the order of memory, from page to page, which Zen 5 fetches faster
+// than it does the neighbouring rows of stream_rows.h.
+#pragma once
+
+#include "block.h"
+
+namespace jaxquant {
+namespace {
+
+template <class Isa, class A, int M, bool kFlips>
+struct ApartRows : Operands<Isa, A> {
+  using Base = Operands<Isa, A>;
+  using Base::arithmetic_, Base::x_, Base::w_, Base::scratch_, Base::cols_, Base::first_,
+      Base::end_, Base::bytes_, Base::w_stride_, Base::opens_, Base::closes_, Base::results_,
+      Base::Readable, Base::Unscramble;
+  using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
+  using typename Base::Ints, typename Base::Vec;
+  using X = typename A::X;
+  static constexpr int64_t kLead = 1536;  // The bytes that each place is fetched ahead
+  // One int8 row meets one byte of each lane at a time, so its jth sums are of every fourth column.
+  static constexpr bool kBytewise = A::kInteger && M == 1;
+
+  // Longer rows do better eight at a time, as their sums crowd the first cache. Floats are added in
+  // another order here, so the choice must not follow the block, whose width follows the threads.
+  static bool Takes(const Problem& p) { return p.n <= (A::kInteger ? 8192 / M : 4096); }
+
+  // A stretch of the block's depth stands for a quarter as many rows in each of its quarters.
+  JQ_OUTLINE void Run(const Block& b) const {
+    const ApartRows d = *this;
+    Vec* totals = reinterpret_cast<Vec*>(scratch_);
+    const int64_t padded = RoundUp(cols_, kBytes), gap = CeilDiv(b.depth, 4);
+    if (opens_) std::memset(totals, 0, 4 * M * padded);
+    // From column `turn` on, what lies kLead bytes ahead is one row further down.
+    const int64_t turn = cols_ - kLead % cols_, lead = kLead / cols_ * w_stride_ + kLead % cols_;
+    for (int64_t k = d.first_ + b.first / 4 * 3; k < d.end_ + b.first / 4 * 3; ++k) {
+      const uint8_t* w[4];  // Rows past the end meet zeros of x.
+      JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
+          d.w_ + Min(k + i * gap, d.bytes_ - 1) * d.w_stride_;
+      Vec x[4][4];
+      d.Gather(k, gap, x);
+      const int64_t whole = d.Readable(w[3]) < padded ? d.cols_ / kBytes * kBytes : padded;
+      for (int64_t col = 0; col < whole; col += kBytes) {
+        const int64_t ahead = col + (col < turn ? lead : lead + d.w_stride_ - d.cols_);
+        JQ_UNROLL for (int i = 0; i < 4; ++i) Prefetch<kFirstCache>(Address(w[i]) + ahead);
+        d.Add(w, col, kBytes, x, totals + col / kLanes * M);
+      }
+      if (whole < padded) d.Add(w, whole, d.cols_ - whole, x, totals + whole / kLanes * M);
+    }
+    for (int64_t col = 0; closes_ && col < cols_; col += kBytes) {
+      for (int m = 0; m < M; ++m, totals += 4) {
+        if constexpr (kBytewise) Isa::TransposeWords(totals);
+        if constexpr (A::kInteger) Unscramble(totals);
+        const auto results = results_[m];
+        for (int j = 0; j < 4; ++j)
+          results.Write(col + j * kLanes, totals[j], cols_ - col - j * kLanes);
+      }
+    }
+  }
+
+  // The planes of each row of x, or with kBytewise the four values of one, in each byte of a lane.
+  JQ_INLINE void Gather(int64_t k, int64_t gap, Vec x[4][4]) const {
+    JQ_UNROLL for (int m = 0; m < M; ++m) {
+      const X* row = reinterpret_cast<const X*>(x_.Planes(m));
+      X quad[4];
+      JQ_UNROLL for (int i = 0; i < 4; ++i) quad[i] = Load<X>(row + k + i * gap);
+      if constexpr (kBytewise) {
+        JQ_UNROLL for (int i = 0; i < 16; ++i) x[i / 4][i % 4] =
+            (uint32_t{static_cast<uint8_t>(quad[i % 4])} << i / 4 * 8) + Ints{};
+      } else {
+        JQ_UNROLL for (int p = 0; p < kPlanes; ++p) x[m][p] = A::Pack(quad, p) - Vec{};
+      }
+    }
+  }
+
+  // One vector of bytes from each place.
+  JQ_INLINE void Add(const uint8_t* const w[4], int64_t col, int64_t valid, const Vec x[4][4],
+                     Vec* sums) const {
+    Vec codes[4];
+    if constexpr (A::kInteger) {
+      JQ_UNROLL for (int i = 0; i < 4; ++i) codes[i] =
+          LoadUpTo<Ints>(w[i] + col, valid) ^ arithmetic_.flip;
+      if constexpr (!kBytewise) Isa::InterleaveBytes(codes);
+    }
+    JQ_UNROLL for (int j = 0; j < 4; ++j) {
+      if constexpr (!A::kInteger) {
+        JQ_UNROLL for (int i = 0; i < 4; ++i) codes[i] =
+            WidenInOrder<Isa, A, kFlips>(w[i] + col, j, valid);
+      }
+      JQ_UNROLL for (int m = 0; m < M; ++m) {
+        Vec sum = sums[4 * m + j];
+        if constexpr (A::kInteger && !kBytewise) {
+          sum = A::Mac(sum, codes[j], x[m][0]);
+        } else {
+          JQ_UNROLL for (int i = 0; i < 4; ++i) sum =
+              A::Mac(sum, codes[i], x[kBytewise ? j : m][i]);
+        }
+        sums[4 * m + j] = sum;
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace jaxquant
