@@ -18,7 +18,7 @@ struct ApartRows : Operands<Isa, A> {
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
   using typename Base::Ints, typename Base::Vec;
   using X = typename A::X;
-  static constexpr int64_t kLead = 1536;  // The bytes that each place is fetched ahead
+  static constexpr int64_t kLead = 1792;  // The bytes that each place is fetched ahead
   // One int8 row meets one byte of each lane at a time, so its jth sums are of every fourth column.
   static constexpr bool kBytewise = A::kInteger && M == 1;
 
@@ -32,19 +32,24 @@ struct ApartRows : Operands<Isa, A> {
     Vec* totals = reinterpret_cast<Vec*>(scratch_);
     const int64_t padded = RoundUp(cols_, kBytes), gap = CeilDiv(b.depth, 4);
     if (opens_) std::memset(totals, 0, 4 * M * padded);
-    // From column `turn` on, what lies kLead bytes ahead is one row further down.
-    const int64_t turn = cols_ - kLead % cols_, lead = kLead / cols_ * w_stride_ + kLead % cols_;
-    for (int64_t k = d.first_ + b.first / 4 * 3; k < d.end_ + b.first / 4 * 3; ++k) {
+    // From column `turn` on, the fetching is one row further down, past other blocks' columns.
+    const int64_t skip = w_stride_ - cols_, lead = kLead + kLead / cols_ * skip;
+    const int64_t turn = skip ? cols_ - kLead % cols_ : padded;
+    for (int64_t quad = d.first_; quad < d.end_; ++quad) {
+      const int64_t k = b.first + (quad - b.first / 4);
       const uint8_t* w[4];  // Rows past the end meet zeros of x.
       JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
           d.w_ + Min(k + i * gap, d.bytes_ - 1) * d.w_stride_;
       Vec x[4][4];
       d.Gather(k, gap, x);
       const int64_t whole = d.Readable(w[3]) < padded ? d.cols_ / kBytes * kBytes : padded;
-      for (int64_t col = 0; col < whole; col += kBytes) {
-        const int64_t ahead = col + (col < turn ? lead : lead + d.w_stride_ - d.cols_);
-        JQ_UNROLL for (int i = 0; i < 4; ++i) Prefetch<kFirstCache>(Address(w[i]) + ahead);
-        d.Add(w, col, kBytes, x, totals + col / kLanes * M);
+      // A test of `turn` in the inner loop would cost it up to a seventh.
+      for (int64_t col = 0, stop = Min(turn, whole), ahead = lead; col < whole;
+           stop = whole, ahead += skip) {
+        for (; col < stop; col += kBytes) {
+          JQ_UNROLL for (int i = 0; i < 4; ++i) Prefetch<kFirstCache>(Address(w[i] + col) + ahead);
+          d.Add(w, col, kBytes, x, totals + col / kLanes * M);
+        }
       }
       if (whole < padded) d.Add(w, whole, d.cols_ - whole, x, totals + whole / kLanes * M);
     }
