@@ -24,7 +24,10 @@ struct StreamRows : Operands<Isa, A> {
   template <int M, int kQuads, bool kFlips, bool kAlong = false>
   JQ_OUTLINE void Run() const {
     static_assert(kQuads == 1 || (kQuads == 2 && !A::kGrouped));
-    const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M, chunk = A::kGrouped ? kChunk : cols_;
+    const int64_t vecs = CeilDiv(cols_, kBytes) * 4 * M;
+    // Nothing is fetched while sums are scaled, which for an int8 x on Zen 5 must be brief.
+    const bool brief = A::kInteger && kBytes == 64 && fetching_.into_first;
+    const int64_t chunk = !A::kGrouped ? cols_ : brief ? kChunk / 4 : kChunk;
     Total* totals = reinterpret_cast<Total*>(scratch_);
     Vec* sums = reinterpret_cast<Vec*>(totals + A::kGrouped * vecs);
     if (opens_) std::memset(totals, 0, vecs * kBytes);
