@@ -261,7 +261,8 @@ int main(int, char** arguments) {
     check_apart(m, m, 1), check_apart(m, 4 + m, 1 + m), check_apart(m, 128, 128);
     check_apart(m, 67 * m, 69 + m);
   }
-  check_apart(1, 773, 1091, 5), check_apart(4, 389, 1365, 2), check_apart(1, 130, 8192, 2);
+  check_apart(2, 773, 1091, 5), check_apart(4, 389, 1365, 2);
+  check_apart(1, 772, 1088, 5);  // One row of x meets a round (k, n) weight two rows at a time.
   // Zen 4 reads eight rows at any width, which may pass the last one.
   check(3, 3, 70, kZen4), check(3, 12, 4161, kZen4, 1), check(4, 8, 4096, kZen4, 1);
   check(4, 389, 1367, kZen4);
@@ -315,12 +316,14 @@ int main(int, char** arguments) {
         CountChanged(1, 773, 3101, nibbles, integer) + CountChanged(5, 1931, 161, nibbles, integer);
     wrong += CountChanged(2, 383, 1400, nibbles, integer);  // Threads narrow it to another loop.
     wrong += CountChanged(1, 383, 4096, nibbles, integer, kZen5);  // Likewise.
+    wrong += CountChanged(1, 380, 4096, nibbles, integer, kZen5);
+    wrong += CountChanged(2, 381, 4093, nibbles, integer, kZen5);
     wrong += CountChanged(3, 380, 4097, nibbles, integer, kZen5);
     wrong += CountChanged(131, 520, 83, nibbles, integer);  // Threads cut its rows differently.
     wrong += CountChanged(131, 520, 83, nibbles, integer, kZen5);
     // Columns change threads on the way: in streams, with parts and without, and in strips.
     wrong += CountChanged(1, 523, 3101, nibbles, integer, kIntel, true);
-    wrong += CountChanged(1, 1533, 3137, nibbles, integer, kZen5, true);
+    wrong += CountChanged(1, 1532, 3136, nibbles, integer, kZen5, true);
     wrong += CountChanged(2, 1029, 4093, nibbles, integer, kZen5, true);
     wrong += CountChanged(2, 229, 6001, nibbles, integer, kZen3, true);
     wrong += CountChanged(3, 293, 4201, nibbles, integer, kZen4, true);

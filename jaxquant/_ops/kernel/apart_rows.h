@@ -1,7 +1,8 @@
 // A few rows of x times a (k, n) weight of bytes, whose rows are taken from four places far apart.
 //
 // Each place is then read in the order of memory, from page to page, which Zen 5 fetches faster
-// than it does the neighbouring rows of stream_rows.h.
+// than it does the neighbouring rows of stream_rows.h. For one row of x, stream_pairs.h is as fast,
+// and faster within a model.
 #pragma once
 
 #include "block.h"
@@ -19,8 +20,6 @@ struct ApartRows : Operands<Isa, A> {
   using typename Base::Ints, typename Base::Vec;
   using X = typename A::X;
   static constexpr int64_t kLead = 1792;  // The bytes that each place is fetched ahead
-  // One int8 row meets one byte of each lane at a time, so its jth sums are of every fourth column.
-  static constexpr bool kBytewise = A::kInteger && M == 1;
 
   // Longer rows do better eight at a time, as their sums crowd the first cache. Floats are added in
   // another order here, so the choice must not follow the block, whose width follows the threads.
@@ -40,7 +39,7 @@ struct ApartRows : Operands<Isa, A> {
       const uint8_t* w[4];  // Rows past the end meet zeros of x.
       JQ_UNROLL for (int i = 0; i < 4; ++i) w[i] =
           d.w_ + Min(k + i * gap, d.bytes_ - 1) * d.w_stride_;
-      Vec x[4][4];
+      Vec x[M][kPlanes];
       d.Gather(k, gap, x);
       const int64_t whole = d.Readable(w[3]) < padded ? d.cols_ / kBytes * kBytes : padded;
       // A test of `turn` in the inner loop would cost it up to a seventh.
@@ -55,7 +54,6 @@ struct ApartRows : Operands<Isa, A> {
     }
     for (int64_t col = 0; closes_ && col < cols_; col += kBytes) {
       for (int m = 0; m < M; ++m, totals += 4) {
-        if constexpr (kBytewise) Isa::TransposeWords(totals);
         if constexpr (A::kInteger) Unscramble(totals);
         const auto results = results_[m];
         for (int j = 0; j < 4; ++j)
@@ -64,29 +62,24 @@ struct ApartRows : Operands<Isa, A> {
     }
   }
 
-  // The planes of each row of x, or with kBytewise the four values of one, in each byte of a lane.
-  JQ_INLINE void Gather(int64_t k, int64_t gap, Vec x[4][4]) const {
+  // For each row of x, the planes of the quad that meets the four places.
+  JQ_INLINE void Gather(int64_t k, int64_t gap, Vec x[M][kPlanes]) const {
     JQ_UNROLL for (int m = 0; m < M; ++m) {
       const X* row = reinterpret_cast<const X*>(x_.Planes(m));
       X quad[4];
       JQ_UNROLL for (int i = 0; i < 4; ++i) quad[i] = Load<X>(row + k + i * gap);
-      if constexpr (kBytewise) {
-        JQ_UNROLL for (int i = 0; i < 16; ++i) x[i / 4][i % 4] =
-            (uint32_t{static_cast<uint8_t>(quad[i % 4])} << i / 4 * 8) + Ints{};
-      } else {
-        JQ_UNROLL for (int p = 0; p < kPlanes; ++p) x[m][p] = A::Pack(quad, p) - Vec{};
-      }
+      JQ_UNROLL for (int p = 0; p < kPlanes; ++p) x[m][p] = A::Pack(quad, p) - Vec{};
     }
   }
 
   // One vector of bytes from each place.
-  JQ_INLINE void Add(const uint8_t* const w[4], int64_t col, int64_t valid, const Vec x[4][4],
+  JQ_INLINE void Add(const uint8_t* const w[4], int64_t col, int64_t valid, const Vec x[M][kPlanes],
                      Vec* sums) const {
     Vec codes[4];
     if constexpr (A::kInteger) {
       JQ_UNROLL for (int i = 0; i < 4; ++i) codes[i] =
           LoadUpTo<Ints>(w[i] + col, valid) ^ arithmetic_.flip;
-      if constexpr (!kBytewise) Isa::InterleaveBytes(codes);
+      Isa::InterleaveBytes(codes);
     }
     JQ_UNROLL for (int j = 0; j < 4; ++j) {
       if constexpr (!A::kInteger) {
@@ -95,11 +88,10 @@ struct ApartRows : Operands<Isa, A> {
       }
       JQ_UNROLL for (int m = 0; m < M; ++m) {
         Vec sum = sums[4 * m + j];
-        if constexpr (A::kInteger && !kBytewise) {
+        if constexpr (A::kInteger) {
           sum = A::Mac(sum, codes[j], x[m][0]);
         } else {
-          JQ_UNROLL for (int i = 0; i < 4; ++i) sum =
-              A::Mac(sum, codes[i], x[kBytewise ? j : m][i]);
+          JQ_UNROLL for (int i = 0; i < 4; ++i) sum = A::Mac(sum, codes[i], x[m][i]);
         }
         sums[4 * m + j] = sum;
       }

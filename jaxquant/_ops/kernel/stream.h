@@ -4,6 +4,7 @@
 #include "apart_dots.h"
 #include "apart_rows.h"
 #include "stream_dots.h"
+#include "stream_pairs.h"
 #include "stream_rows.h"
 
 namespace jaxquant {
@@ -44,7 +45,7 @@ struct Streams {
                : Apart<4>(p, b, scratch);
   }
 
-  // From places far apart, if that suits the CPU and the codes, and otherwise in one stream.
+  // From places far apart, where that measured faster, and otherwise in one stream.
   template <int M, bool kFlips = true>
   static void Apart(const Problem& p, const Block& b, void* scratch) {
     if constexpr (kBytes == 64 && !A::kGrouped && (!A::kInteger || A::kPlanes == 1)) {
@@ -52,9 +53,13 @@ struct Streams {
       if constexpr (!A::kInteger && kFlips) {
         if (!p.is_unsigned) return Apart<M, false>(p, b, scratch);
       }
-      if (p.transposed) return ApartDots<Isa, A, M, kFlips>(p, b, scratch).Run();
-      using ByRows = ApartRows<Isa, A, M, kFlips>;
-      if (ByRows::Takes(p)) return ByRows(p, b, scratch).Run(b);
+      if constexpr (!A::kInteger || M < 4) {
+        if (p.transposed) return ApartDots<Isa, A, M, kFlips>(p, b, scratch).Run();
+      }
+      if constexpr (M > 1) {
+        using ByRows = ApartRows<Isa, A, M, kFlips>;
+        if (!p.transposed && ByRows::Takes(p)) return ByRows(p, b, scratch).Run(b);
+      }
     }
     Stream<M>(p, b, scratch);
   }
@@ -74,6 +79,10 @@ struct Streams {
       if (p.transposed && !p.is_unsigned) return StreamDots<Isa, A, M, false>(p, b, scratch).Run();
     }
     if (p.transposed) return StreamDots<Isa, A, M, kFlips>(p, b, scratch).Run();
+    if constexpr (kStreamsPairs<A> && M == 1) {
+      using Pairs = StreamPairs<Isa, A, kFlips>;
+      if (Pairs::Takes(p)) return Pairs(p, b, scratch).Run();
+    }
     const StreamRows<Isa, A> rows(p, b, scratch);
     // Widening to floats takes too long to gain from more rows in narrow vectors.
     if constexpr (!A::kGrouped && (A::kInteger || kBytes == 64)) {
