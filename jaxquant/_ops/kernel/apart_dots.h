@@ -14,7 +14,7 @@ struct ApartDots : Operands<Isa, A> {
   using Base::arithmetic_, Base::x_, Base::w_, Base::cols_, Base::bytes_, Base::w_stride_,
       Base::results_, Base::Readable;
   using Base::Base, Base::kLanes, Base::kBytes, Base::kPlanes;
-  using typename Base::Ints, typename Base::Vec;
+  using typename Base::Vec;
   // Two are fetched fastest, but floats need more sums to keep the multipliers busy.
   static constexpr int kPlaces = A::kInteger ? 2 : 4;
   static constexpr int64_t kLead = kStreamLead / kPlaces;
@@ -34,7 +34,7 @@ struct ApartDots : Operands<Isa, A> {
             Prefetch<kFirstCache>(Address(w[i] + k) + kLead);
         JQ_UNROLL for (int p = 0; p < kPlanes; ++p) {
           JQ_UNROLL for (int i = 0; i < kPlaces; ++i) {
-            const Vec codes = d.Plane(w[i] + k, p, valid);
+            const Vec codes = WideCodes<Isa, kFlips>(d.arithmetic_, w[i] + k, p, valid);
             JQ_UNROLL for (int m = 0; m < M; ++m) {
               const Vec x = Load<Vec>(d.x_.Planes(m) + k / 4 * kPlanes + p * kLanes);
               sums[i][m] = A::Mac(sums[i][m], codes, x);
@@ -50,14 +50,6 @@ struct ApartDots : Operands<Isa, A> {
       }
     }
     results_.FinishInPlace(M, cols_);
-  }
-
-  JQ_INLINE Vec Plane(const uint8_t* w, int p, int64_t valid) const {
-    if constexpr (A::kInteger) {
-      return LoadUpTo<Ints>(w, valid) ^ arithmetic_.flip;
-    } else {
-      return WidenInOrder<Isa, A, kFlips>(w, p, valid);
-    }
   }
 };
 

@@ -207,6 +207,21 @@ JQ_INLINE typename A::Vec WidenInOrder(const uint8_t* w, int i, int64_t valid) {
   return A::template Widen<kFlips>(LoadUpTo<Quarters>(w + i * kLanes, valid - i * kLanes));
 }
 
+// Ungrouped bytes in 512-bit vectors, which are multiplied as they lie or widened in order.
+template <class A>
+constexpr bool kWideBytes =
+    sizeof(typename A::Vec) == 64 && !A::kGrouped && (!A::kInteger || A::kPlanes == 1);
+
+// A vector of such bytes, ready to multiply: all of it for an int8 x, or its ith quarter as floats.
+template <class Isa, bool kFlips, class A>
+JQ_INLINE typename A::Vec WideCodes(const A& arithmetic, const uint8_t* w, int i, int64_t valid) {
+  if constexpr (A::kInteger) {
+    return LoadUpTo<typename Isa::Ints>(w, valid) ^ arithmetic.flip;
+  } else {
+    return WidenInOrder<Isa, A, kFlips>(w, i, valid);
+  }
+}
+
 // The scales and zero points of grouped codes.
 template <class Isa>
 class Parameters {

@@ -48,7 +48,7 @@ struct Streams {
   // From places far apart, where that measured faster, and otherwise in one stream.
   template <int M, bool kFlips = true>
   static void Apart(const Problem& p, const Block& b, void* scratch) {
-    if constexpr (kBytes == 64 && !A::kGrouped && (!A::kInteger || A::kPlanes == 1)) {
+    if constexpr (kWideBytes<A>) {
       if (!p.fetching.into_first) return Stream<M>(p, b, scratch);
       if constexpr (!A::kInteger && kFlips) {
         if (!p.is_unsigned) return Apart<M, false>(p, b, scratch);
@@ -79,7 +79,7 @@ struct Streams {
       if (p.transposed && !p.is_unsigned) return StreamDots<Isa, A, M, false>(p, b, scratch).Run();
     }
     if (p.transposed) return StreamDots<Isa, A, M, kFlips>(p, b, scratch).Run();
-    if constexpr (kStreamsPairs<A> && M == 1) {
+    if constexpr (kWideBytes<A> && M == 1) {
       using Pairs = StreamPairs<Isa, A, kFlips>;
       if (Pairs::Takes(p)) return Pairs(p, b, scratch).Run();
     }

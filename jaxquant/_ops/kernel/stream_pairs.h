@@ -9,10 +9,6 @@
 namespace jaxquant {
 namespace {
 
-template <class A>
-constexpr bool kStreamsPairs =
-    sizeof(typename A::Vec) == 64 && !A::kGrouped && (!A::kInteger || A::kPlanes == 1);
-
 template <class Isa, class A, bool kFlips>
 struct StreamPairs : Operands<Isa, A> {
   using Base = Operands<Isa, A>;
@@ -53,11 +49,7 @@ struct StreamPairs : Operands<Isa, A> {
         Vec codes[2][4];
         JQ_UNROLL for (int i = 0; i < 2; ++i) {
           JQ_UNROLL for (int j = 0; j < 4; ++j) {
-            if constexpr (A::kInteger) {
-              codes[i][j] = Load<Ints>(w + i * d.w_stride_) ^ d.arithmetic_.flip;
-            } else {
-              codes[i][j] = WidenInOrder<Isa, A, kFlips>(w + i * d.w_stride_, j, kBytes);
-            }
+            codes[i][j] = WideCodes<Isa, kFlips>(d.arithmetic_, w + i * d.w_stride_, j, kBytes);
           }
         }
         JQ_UNROLL for (int j = 0; j < 4; ++j) {
