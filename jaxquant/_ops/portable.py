@@ -171,6 +171,19 @@ def _rows(array: jax.Array, start: Any, count: int) -> jax.Array:
     return lax.bitcast_convert_type(_rows(bits, start, count), array.dtype)
 
 
+def _after(x: jax.Array, values: jax.Array) -> jax.Array:
+    """The same bytes, which XLA cannot read before it has x.
+
+    Otherwise it converts those of every layer first, and holds them all. JAX 0.10 drops an
+    optimization barrier too early to prevent that.
+    """
+    first = x[0, 0, 0]
+    never = ((first > 1) & (first < 0)).astype(jnp.uint8)
+    return lax.bitcast_convert_type(
+        lax.bitcast_convert_type(values, jnp.uint8) ^ never, values.dtype
+    )
+
+
 def _product(
     x: jax.Array, values: jax.Array, scales: Any, layout: Layout, precision: Any, read: _Read
 ) -> jax.Array:
@@ -180,6 +193,7 @@ def _product(
     # version misses it once a neighbouring transposition is folded in.
     rows = x.shape[1]
     x = lax.optimization_barrier(jnp.pad(x, ((0, 0), (0, 1), (0, 0))) if rows == 1 else x)
+    values = values if layout.format == FORMATS["int8"] else _after(x, values)
     out = direct(x, read(values), layout=layout, precision=precision)
     return lax.optimization_barrier(out)[:, :rows]
 
@@ -208,14 +222,18 @@ def _by_panels(
         cut = lambda array, run: _rows(array, start // run, -(-size // run))
         own = layout._replace(packed=Packed(1, size)) if tall else layout
         own_scales = [cut(param, run) if run else param for param in scales]
-        panel = _matrix(read(cut(values, per_byte)), own_scales, own, x.dtype)
+        stored = cut(values, per_byte)
+        stored = _after(x, stored) if isinstance(start, int) else stored
+        panel = _matrix(read(stored), own_scales, own, x.dtype)
         if transposed:
             return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, [1], precision), start, 1)
         return out + _dot(lax.dynamic_slice_in_dim(x, start, size, 2), panel, [1], precision)
 
     out = lax.full_like(x, 0, shape=(batch, rows, m) if transposed else (batch, m, columns))
     whole, rest = divmod(rows, height)
-    if whole:
+    if whole == 1:
+        out = add_panel(out, 0, height)
+    elif whole:
         out = lax.fori_loop(0, whole, lambda i, out: add_panel(out, i * height, height), out)
     if rest:
         out = add_panel(out, rows - rest, rest)

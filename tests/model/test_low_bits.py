@@ -67,6 +67,27 @@ def test_no_whole_weight_is_widened_on_the_portable_path(scheme, transposed, mon
         assert largest_temporary(jq.lift(layer, strict=True), q, x) < w.size * 4 / 8
 
 
+INT2_BY_INT8 = jq.Rule(
+    "*",
+    weight=jq.Scheme("int2", reduce_axis="contracting"),
+    activation=jq.Scheme(reduce_axis="contracting"),
+)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size"), [("w4", 768), ("nf4", 256), ("fp8", 500), (INT2_BY_INT8, 512)]
+)
+def test_layers_are_widened_one_at_a_time_in_both_passes(kernel, recipe, size):
+    def model(ws, x):
+        for w in ws:
+            x = jnp.tanh(x @ w)
+        return x.sum()
+
+    w, x = jax.ShapeDtypeStruct((size, size), jnp.float32), jnp.ones((8, size))
+    ws = jq.quantize_params(model, [w] * 8, x, recipe=recipe)
+    assert largest_temporary(jax.grad(jq.lift(model, strict=True), 1), ws, x) < 2.5 * w.size * 4
+
+
 @pytest.mark.parametrize("activation", ["int4", "float8_e4m3fn"])
 def test_inputs_can_take_the_formats_too(activation):
     layer, rule = lambda w, x: x @ w, jq.Rule("*", weight=SCHEMES[0], activation=scheme(activation))
