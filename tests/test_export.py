@@ -57,9 +57,10 @@ def test_an_accelerator_gets_one_plain_dot_each_way(recipe, platform):
     both = lambda w, x: jax.value_and_grad(lambda x: jq.lift(layer)(w, x).sum())(x)
     text = exported(both, q, x, platforms=[platform]).mlir_module()
     assert text.count("stablehlo.dot_general") == 2
-    assert not re.search(
-        r"stablehlo.(custom_call|while|optimization_barrier|dynamic_slice)|xf16>", text
-    )
+    assert not re.search(r"stablehlo.(custom_call|while|dynamic_slice|xor)|xf16>", text)
+    # Without these, a GPU would keep the forward pass's float weights for the backward pass.
+    ties = 2 if platform == "cuda" and "4" in recipe else 0
+    assert text.count("stablehlo.optimization_barrier") == ties
     if "w8a8" in recipe:  # A static input's zero point adds a row.
         rows = 1 + ("static" in recipe)
         assert f"(tensor<{rows}x640xi8>, tensor<640x48xi8>) -> tensor<{rows}x48xi32>" in text

@@ -178,6 +178,9 @@ def _on_many_cpus(x: jax.Array, *weight: Any, stacked: bool, **params: Any) -> j
     # For a dynamic slice, XLA would give each device the whole of a stack that is split by layer.
     taken = functools.partial(jnp.take, axis=0, mode="clip")
     arrays = _one_layer(weight, params["layout"], taken) if stacked else weight
+    # As `portable._after`, which would pass part of x between devices. Older JAX ignores the order.
+    if jax.__version_info__ >= (0, 11, 1):
+        x, arrays = lax.optimization_barrier((x, arrays))
     return _portably(portable.direct, x, *arrays, stacked=False, **params)
 
 
@@ -194,5 +197,14 @@ def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
     return mlir.lower_fun(fun, multiple_results=False)(ctx, *operands, **params)
 
 
+def _on_gpu(x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
+    layout, scales = params["layout"], weight[1 : len(weight) - params["stacked"]]
+    fused = layout.packed is None and (not scales or layout.is_per_column(scales))
+    if not fused:  # Or XLA would keep the floats for the weight's next use, as in a backward pass.
+        x, weight = lax.optimization_barrier((x, weight))
+    return _in_xla(portable.direct, x, *weight, **params)
+
+
 mlir.register_lowering(code_dot_p, mlir.lower_fun(_direct, multiple_results=False))
 mlir.register_lowering(code_dot_p, _lower_cpu, platform="cpu")
+mlir.register_lowering(code_dot_p, mlir.lower_fun(_on_gpu, multiple_results=False), platform="cuda")
