@@ -59,7 +59,7 @@ def test_an_accelerator_gets_one_plain_dot_each_way(recipe, platform):
     assert text.count("stablehlo.dot_general") == 2
     assert not re.search(r"stablehlo.(custom_call|while|dynamic_slice|xor)|xf16>", text)
     # Without these, a GPU would keep the forward pass's float weights for the backward pass.
-    ties = 2 if platform == "cuda" and "4" in recipe else 0
+    ties = 0 if platform == "tpu" else 1 if "w8a8" in recipe else 2
     assert text.count("stablehlo.optimization_barrier") == ties
     if "w8a8" in recipe:  # A static input's zero point adds a row.
         rows = 1 + ("static" in recipe)

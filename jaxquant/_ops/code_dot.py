@@ -198,11 +198,14 @@ def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
 
 
 def _on_gpu(x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
-    layout, scales = params["layout"], weight[1 : len(weight) - params["stacked"]]
-    fused = layout.packed is None and (not scales or layout.is_per_column(scales))
-    if not fused:  # Or XLA would keep the floats for the weight's next use, as in a backward pass.
+    """Ties a weight that becomes floats to its input.
+
+    Otherwise XLA keeps those floats, in every layer, for the next use, such as the backward pass.
+    """
+    scales = weight[1 : len(weight) - params["stacked"]]
+    if x.dtype != jnp.int8 and not (params["quantize"] and params["layout"].is_per_column(scales)):
         x, weight = lax.optimization_barrier((x, weight))
-    return _in_xla(portable.direct, x, *weight, **params)
+    return _direct(x, *weight, **params)
 
 
 mlir.register_lowering(code_dot_p, mlir.lower_fun(_direct, multiple_results=False))
