@@ -202,10 +202,13 @@ def _on_gpu(x: jax.Array, *weight: Any, **params: Any) -> jax.Array:
 
     Otherwise XLA keeps those floats, in every layer, for the next use, such as the backward pass.
     """
-    scales = weight[1 : len(weight) - params["stacked"]]
-    if x.dtype != jnp.int8 and not (params["quantize"] and params["layout"].is_per_column(scales)):
-        x, weight = lax.optimization_barrier((x, weight))
-    return _direct(x, *weight, **params)
+    # The layer stays out: were a constant one hidden, XLA would gather a stack that is split.
+    count = len(weight) - params["stacked"]
+    arrays, layer = weight[:count], weight[count:]
+    rounded = params["quantize"] and params["layout"].is_per_column(arrays[1:])
+    if x.dtype != jnp.int8 and not rounded:
+        x, arrays = lax.optimization_barrier((x, arrays))
+    return _direct(x, *arrays, *layer, **params)
 
 
 mlir.register_lowering(code_dot_p, mlir.lower_fun(_direct, multiple_results=False))
