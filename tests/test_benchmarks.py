@@ -18,6 +18,17 @@ def test_a_benchmark_finds_the_examples_that_it_imports(name):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_memory_benchmark_counts_what_the_backward_pass_keeps(monkeypatch, capsys):
+    main = runpy.run_path(FOLDER / "temporaries.py")["main"]
+    for name, value in {"PRESETS": ("w8",), "LAYERS": 4, "SIZE": 64, "ROWS": 4096}.items():
+        monkeypatch.setitem(main.__globals__, name, value)
+    monkeypatch.setattr(sys, "argv", ["temporaries.py"])
+    main()
+    megabytes = capsys.readouterr().out.rpartition("with backward")[2].split()
+    # The results of three layers, of about 1 MB each, wait for their gradients.
+    assert len(megabytes) == 2 and all(3 < float(size) < 10 for size in megabytes)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

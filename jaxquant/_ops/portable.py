@@ -118,7 +118,7 @@ def _dot(a: jax.Array, b: jax.Array, summed: Any, precision: Any, outer: int = 1
 def direct(
     x: jax.Array, values: jax.Array, *scales: jax.Array, layout: Layout, precision: Any
 ) -> jax.Array:
-    """One dot, fed by a conversion that GPU and TPU compilers fuse into it."""
+    """One dot, fed by a conversion that a compiler may fuse into it."""
     if layout.format.bits == 8 and not layout.format.is_integer:
         # Accelerators convert float8 themselves, and its levels are then as plain as integers.
         values, layout = values.astype(x.dtype), layout._replace(format=FORMATS["int8"])
@@ -179,9 +179,8 @@ def _after(x: jax.Array, values: jax.Array) -> jax.Array:
     """
     first = x[0, 0, 0]
     never = ((first > 1) & (first < 0)).astype(jnp.uint8)
-    return lax.bitcast_convert_type(
-        lax.bitcast_convert_type(values, jnp.uint8) ^ never, values.dtype
-    )
+    bits = lax.bitcast_convert_type(values, jnp.uint8)
+    return lax.bitcast_convert_type(bits ^ never, values.dtype)
 
 
 def _product(
@@ -223,7 +222,8 @@ def _by_panels(
         own = layout._replace(packed=Packed(1, size)) if tall else layout
         own_scales = [cut(param, run) if run else param for param in scales]
         stored = cut(values, per_byte)
-        stored = _after(x, stored) if isinstance(start, int) else stored
+        if isinstance(start, int):  # In the loop, its counter has the same effect.
+            stored = _after(x, stored)
         panel = _matrix(read(stored), own_scales, own, x.dtype)
         if transposed:
             return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, [1], precision), start, 1)
