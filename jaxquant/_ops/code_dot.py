@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxquant._array.eager import eager
 from jaxquant._array.symbolic import are_known
-from jaxquant._ops import merging, native, portable
+from jaxquant._ops import lazily, merging, native, portable
 from jaxquant._ops.portable import Layout
 from jaxquant._ops.quantize_rows import quantize_rows
 
@@ -164,21 +164,24 @@ def _portably(product: Any, x: jax.Array, *weight: Any, **params: Any) -> jax.Ar
 def _on_one_cpu(
     kernel: str | None, x: jax.Array, *weight: Any, layout: Layout, **params: Any
 ) -> jax.Array:
-    shape = layout.result_shape(x, weight[0])
-    own = _one_layer(weight, layout) if params["stacked"] else weight
-    x, arrays, layout = merging.merged(x, own, weight[: len(own)], layout)
-    if kernel and native.takes(x, arrays[0], arrays[1:], layout):
-        fun = functools.partial(_natively, kernel)
+    pick = functools.partial(lazily.part, _sliced)
+    own = _one_layer(weight, layout, pick) if params["stacked"] else weight
+    rows, arrays, form = merging.merged(x, own, weight[: len(own)], layout)
+    if kernel and native.takes(rows, arrays[0], arrays[1:], form):
+        out = _natively(kernel, rows, *arrays, *weight[len(own) :], layout=form, **params)
     else:
-        fun = functools.partial(_portably, portable.on_cpu)
-    return fun(x, *arrays, *weight[len(own) :], layout=layout, **params).reshape(shape)
+        # What merging must copy can be as large as the float weight, so that too waits for x.
+        tied = [lazily.after(x, array, own[0]) for array in own]
+        rows, arrays, form = merging.merged(x, tied, own, layout)
+        out = _portably(portable.on_cpu, rows, *arrays, layout=form, **params | {"stacked": False})
+    return out.reshape(layout.result_shape(x, weight[0]))
 
 
 def _on_many_cpus(x: jax.Array, *weight: Any, stacked: bool, **params: Any) -> jax.Array:
     # For a dynamic slice, XLA would give each device the whole of a stack that is split by layer.
-    taken = functools.partial(jnp.take, axis=0, mode="clip")
+    taken = functools.partial(lazily.part, functools.partial(jnp.take, axis=0, mode="clip"))
     arrays = _one_layer(weight, params["layout"], taken) if stacked else weight
-    # As `portable._after`, which would pass part of x between devices. Older JAX ignores the order.
+    # As `lazily.after`, which would pass part of x between devices. Older JAX ignores the order.
     if jax.__version_info__ >= (0, 11, 1):
         x, arrays = lax.optimization_barrier((x, arrays))
     return _portably(portable.direct, x, *arrays, stacked=False, **params)

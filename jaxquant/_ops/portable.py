@@ -15,6 +15,7 @@ from jaxquant._array.formats import FORMATS, Format
 from jaxquant._array.packing import Packed
 from jaxquant._array.scales import widened
 from jaxquant._array.symbolic import are_known
+from jaxquant._ops import lazily
 
 _PANEL_ELEMENTS = 1 << 20
 # Takes the codes to use out of stored bytes.
@@ -162,25 +163,7 @@ def _run(scale: jax.Array, axis: int, layout: Layout, values: jax.Array) -> int:
 
 
 def _rows(array: jax.Array, start: Any, count: int) -> jax.Array:
-    """A slice along axis 1. XLA would widen the whole of an array of narrow floats first."""
-    if array.dtype.itemsize > 2 or not jnp.issubdtype(array.dtype, jnp.floating):
-        return lax.dynamic_slice_in_dim(array, start, count, 1)
-    # Tied to the loop's counter, the cast is not hoisted out of the loop as a copy.
-    array = lax.optimization_barrier((array, start))[0]
-    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
-    return lax.bitcast_convert_type(_rows(bits, start, count), array.dtype)
-
-
-def _after(x: jax.Array, values: jax.Array) -> jax.Array:
-    """The same bytes, which XLA cannot read before it has x.
-
-    Otherwise it converts those of every layer first, and holds them all. JAX 0.10 drops an
-    optimization barrier too early to prevent that.
-    """
-    first = x[0, 0, 0]
-    never = ((first > 1) & (first < 0)).astype(jnp.uint8)
-    bits = lax.bitcast_convert_type(values, jnp.uint8)
-    return lax.bitcast_convert_type(bits ^ never, values.dtype)
+    return lazily.part(lambda a, i: lax.dynamic_slice_in_dim(a, i, count, 1), array, start)
 
 
 def _product(
@@ -192,7 +175,7 @@ def _product(
     # version misses it once a neighbouring transposition is folded in.
     rows = x.shape[1]
     x = lax.optimization_barrier(jnp.pad(x, ((0, 0), (0, 1), (0, 0))) if rows == 1 else x)
-    values = values if layout.format == FORMATS["int8"] else _after(x, values)
+    values = values if layout.format == FORMATS["int8"] else lazily.after(x, values, values)
     out = direct(x, read(values), layout=layout, precision=precision)
     return lax.optimization_barrier(out)[:, :rows]
 
@@ -223,7 +206,7 @@ def _by_panels(
         own_scales = [cut(param, run) if run else param for param in scales]
         stored = cut(values, per_byte)
         if isinstance(start, int):  # In the loop, its counter has the same effect.
-            stored = _after(x, stored)
+            stored = lazily.after(x, stored, values)
         panel = _matrix(read(stored), own_scales, own, x.dtype)
         if transposed:
             return lax.dynamic_update_slice_in_dim(out, _dot(panel, x_t, [1], precision), start, 1)

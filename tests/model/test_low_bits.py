@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from meshes import mesh_of, on
 from oracles import assert_close, decoded, largest_temporary, uneven
 
 import jaxquant as jq
@@ -75,7 +76,7 @@ INT2_BY_INT8 = jq.Rule(
 
 
 @pytest.mark.parametrize(
-    ("recipe", "size"), [("w4", 768), ("nf4", 256), ("fp8", 500), (INT2_BY_INT8, 512)]
+    ("recipe", "size"), [("w4", 768), ("nf4", 384), ("fp8", 500), (INT2_BY_INT8, 640)]
 )
 def test_layers_are_widened_one_at_a_time_in_both_passes(kernel, recipe, size):
     def model(ws, x):
@@ -86,6 +87,30 @@ def test_layers_are_widened_one_at_a_time_in_both_passes(kernel, recipe, size):
     w, x = jax.ShapeDtypeStruct((size, size), jnp.float32), jnp.ones((8, size))
     ws = jq.quantize_params(model, [w] * 8, x, recipe=recipe)
     assert largest_temporary(jax.grad(jq.lift(model, strict=True), 1), ws, x) < 2.5 * w.size * 4
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_stack_of_float8_is_not_widened_whole_for_a_scan(devices):
+    model = lambda ws, x: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, ws)[0]
+    where = on(mesh_of(), jax.P(None, None, "x")) if devices == 2 else jax.devices("cpu")[0]
+    ws, x = jax.device_put(uneven(32, 128, 128) / 8, where), np.asarray(uneven(2, 128))
+    q = jq.quantize_params(model, ws, x, recipe="fp8")
+    expected = x.astype(np.float64)
+    for w in decoded(q):
+        expected = np.tanh(expected @ w)
+    assert_close(jax.jit(jq.lift(model, strict=True))(q, x), expected, 1e-4)
+    assert largest_temporary(jq.lift(model), q, x) < q.values.nbytes / 4
+
+
+def test_scales_that_are_spread_over_heads_are_spread_one_layer_at_a_time(kernel):
+    def model(ws, x):
+        for w in ws:
+            x = jnp.tanh(jnp.einsum("thd,hdo->to", x.reshape(2, 32, 16), w))
+        return x.sum()
+
+    w, x = jax.ShapeDtypeStruct((32, 16, 512), jnp.float32), jnp.ones((2, 512))
+    ws = jq.quantize_params(model, [w] * 12, x, recipe="w4")
+    assert largest_temporary(jax.grad(jq.lift(model, strict=True), 1), ws, x) < 4 * w.size * 4
 
 
 @pytest.mark.parametrize("activation", ["int4", "float8_e4m3fn"])
