@@ -89,6 +89,16 @@ def test_layers_are_widened_one_at_a_time_in_both_passes(kernel, recipe, size):
     assert largest_temporary(jax.grad(jq.lift(model, strict=True), 1), ws, x) < 2.5 * w.size * 4
 
 
+@pytest.mark.parametrize("recipe", ["w4", "fp8"])
+def test_the_input_that_a_conversion_waits_for_cannot_change_a_code(recipe, monkeypatch):
+    monkeypatch.setenv("JAXQUANT_CPU_KERNEL", "portable")
+    layer, x = lambda w, x: x @ w, uneven(3, 500)
+    q = jq.quantize_params(layer, uneven(500, 300), x, recipe=recipe)
+    fn = jax.jit(jq.lift(layer, strict=True))
+    for first in (-2.0, 0.5, 3.0, np.inf, np.nan):
+        assert_close(fn(q, x.at[0, 0].set(first))[1:], decoded(x)[1:] @ decoded(q))
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_stack_of_float8_is_not_widened_whole_for_a_scan(devices):
     model = lambda ws, x: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, ws)[0]
