@@ -87,6 +87,12 @@ def run_onnx(operator, feed, **attributes):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {})[0]
 
 
+def chain(ws, x):
+    for w in ws:
+        x = jnp.tanh(x @ w)
+    return x.sum()
+
+
 def largest_temporary(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 

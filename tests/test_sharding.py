@@ -11,7 +11,7 @@ import pytest
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 from meshes import gathered_elements, mesh_of, on
-from oracles import assert_close, decoded, largest_temporary, uneven
+from oracles import assert_close, chain, decoded, largest_temporary, uneven
 
 import jaxquant as jq
 
@@ -55,11 +55,6 @@ def test_sharded_parameters_stay_sharded_and_give_the_same_result(recipe, kind):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="XLA converts all layers first")
 @pytest.mark.parametrize("recipe", ["w8", "w4"])
 def test_sharded_layers_are_widened_one_at_a_time_in_both_passes(recipe):
-    def chain(ws, x):
-        for w in ws:
-            x = jnp.tanh(x @ w)
-        return x.sum()
-
     w = jax.device_put(uneven(256, 256), on(mesh_of(), P(None, "x")))
     ws = jq.quantize_params(chain, [w] * 8, X, recipe=recipe)
     assert largest_temporary(jax.grad(jq.lift(chain), 1), ws, np.asarray(X)) < 2 * w.nbytes / 2

@@ -171,6 +171,7 @@ def _on_one_cpu(
         out = _natively(kernel, rows, *arrays, *weight[len(own) :], layout=form, **params)
     else:
         # What merging must copy can be as large as the float weight, so that too waits for x.
+        # An array that needs no copy still comes from `own`, since tying it would make one.
         tied = [lazily.after(x, array, own[0]) for array in own]
         rows, arrays, form = merging.merged(x, tied, own, layout)
         out = _portably(portable.on_cpu, rows, *arrays, layout=form, **params | {"stacked": False})

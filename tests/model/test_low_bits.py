@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from meshes import mesh_of, on
-from oracles import assert_close, decoded, largest_temporary, uneven
+from oracles import assert_close, chain, decoded, largest_temporary, uneven
 
 import jaxquant as jq
 
@@ -79,14 +79,9 @@ INT2_BY_INT8 = jq.Rule(
     ("recipe", "size"), [("w4", 768), ("nf4", 384), ("fp8", 500), (INT2_BY_INT8, 640)]
 )
 def test_layers_are_widened_one_at_a_time_in_both_passes(kernel, recipe, size):
-    def model(ws, x):
-        for w in ws:
-            x = jnp.tanh(x @ w)
-        return x.sum()
-
     w, x = jax.ShapeDtypeStruct((size, size), jnp.float32), jnp.ones((8, size))
-    ws = jq.quantize_params(model, [w] * 8, x, recipe=recipe)
-    assert largest_temporary(jax.grad(jq.lift(model, strict=True), 1), ws, x) < 2.5 * w.size * 4
+    ws = jq.quantize_params(chain, [w] * 8, x, recipe=recipe)
+    assert largest_temporary(jax.grad(jq.lift(chain, strict=True), 1), ws, x) < 2.5 * w.size * 4
 
 
 @pytest.mark.parametrize("recipe", ["w4", "fp8"])
